@@ -1,0 +1,1 @@
+"""A frozen model and a data stream, at any scale. Knows nothing of drafting."""

@@ -1,0 +1,1 @@
+"""The frozen base model: one interface, its backends, and batched generation."""

@@ -1,0 +1,107 @@
+"""The interface that every backend of the frozen model gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fms_fsdp.base.cache import KVCache
+from fms_fsdp.base.taps import Tap, tapping
+from fms_fsdp.base.trace import FINAL, Trace, causal_within_documents, positions_in_documents
+from fms_fsdp.mesh import World
+
+
+@dataclass(frozen=True)
+class Head:
+    """The model's output layer, whole on every rank, with whatever the model does to its logits."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.finish(F.linear(hidden.to(self.weight.dtype), self.weight, self.bias))
+
+    def finish(self, products: Tensor) -> Tensor:
+        logits = products.float() if self.scale == 1 else products.float() * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def restrict(self, vocabulary: Tensor) -> "Head":
+        return Head(self.weight[vocabulary], None if self.bias is None else self.bias[vocabulary], self.scale, self.cap)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the model lies over the ranks, which decides what they must do together."""
+
+    world: World
+    # Its passes hold collectives: all ranks make the same number of them.
+    lockstep: bool = False
+    # Runs of this many consecutive ranks each hold one model between them, and must feed it the same input.
+    tp_size: int = 1
+
+
+class BaseModel(ABC):
+    """A frozen causal model. A backend sets the attributes and implements `_forward`."""
+
+    name: str  # a hub name or an absolute path
+    config: Any  # transformers' config of the text model
+    tokenizer: Any
+    end_tokens: frozenset[int]
+    module: nn.Module
+    blocks: Sequence[nn.Module]
+    embedding: Tensor  # whole on every rank
+    head: Head
+    layout: Layout
+
+    @abstractmethod
+    def _forward(self, tokens: Tensor, positions: Tensor, visible: Tensor | None, cache: KVCache | None) -> Tensor:
+        """The final hidden states. The cache has already claimed the slots that this pass writes."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def stock_generate(self, prompt: list[int], max_new_tokens: int, temperature: float) -> list[int] | None:
+        """The new tokens from transformers' own `generate`, or None where this backend or layout has none."""
+        return None
+
+    @property
+    def device(self) -> torch.device:
+        return self.layout.world.device
+
+    @property
+    def context_length(self) -> int:
+        return getattr(self.config, "max_position_embeddings", None) or 2**31
+
+    @torch.no_grad()
+    def run(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        visible: Tensor | None = None,
+        cache: KVCache | None = None,
+        layers: Iterable[int] = (),
+    ) -> dict[int, Tensor]:
+        """One pass: the hidden states at FINAL and at `layers`.
+
+        `visible` is [rows, queries, keys], over the cached slots and then the new ones. None stands for a plain
+        causal pass, and is allowed for a first pass or for a single token.
+        """
+        tokens, positions = tokens.to(self.device), positions.to(self.device)
+        visible = None if visible is None else visible.to(self.device)
+        if cache is not None:
+            cache.extend(positions)
+        with tapping({layer: Tap(self.blocks[layer], input=True) for layer in layers if layer != FINAL}) as states:
+            states[FINAL] = self._forward(tokens, positions, visible, cache)
+        return states
+
+    def read(self, tokens: Tensor, documents: Tensor, mask: Tensor, layers: Iterable[int] = ()) -> Trace:
+        """The trace of packed rows. No document sees another."""
+        packed = bool((documents != documents[:, :1]).any())
+        visible = causal_within_documents(documents.to(self.device)) if packed else None
+        return Trace(tokens, documents, mask, self.run(tokens, positions_in_documents(documents), visible, None, layers))

@@ -1,0 +1,38 @@
+"""What the base model gives a learner: tokens with their hidden states."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Layer `k` means the input of block `k`, as in transformers' `hidden_states[k]`. FINAL is what the head reads.
+FINAL = -1
+
+
+@dataclass
+class Trace:
+    """Rows of text as the base model saw them. Nothing downstream knows if they were read, generated or replayed.
+
+    The three small tensors stay on the host, so that choosing positions never waits for the device.
+    """
+
+    tokens: Tensor  # [rows, length]
+    documents: Tensor  # [rows, length]; equal within a document, different between neighbours
+    mask: Tensor  # [rows, length]; true where predicting this token counts
+    states: dict[int, Tensor]  # layer -> [rows, length, width], on the device
+
+    def select(self, rows: slice) -> "Trace":
+        states = {layer: state[rows] for layer, state in self.states.items()}
+        return Trace(self.tokens[rows], self.documents[rows], self.mask[rows], states)
+
+
+def positions_in_documents(documents: Tensor) -> Tensor:
+    """Each token's distance from the start of its document."""
+    index = torch.arange(documents.shape[1], device=documents.device).expand_as(documents)
+    starts = torch.diff(documents, dim=1, prepend=documents[:, :1]) != 0
+    return index - torch.where(starts, index, 0).cummax(dim=1).values
+
+
+def causal_within_documents(documents: Tensor) -> Tensor:
+    """[rows, query, key]: a token sees itself and what came before it in its own document."""
+    return (documents[:, :, None] == documents[:, None, :]).tril()

@@ -1,0 +1,14 @@
+"""The one exception that reaches users as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the cure."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the known names nearest to a mistyped one, or nothing."""
+    near = difflib.get_close_matches(name, list(known), n=3, cutoff=0.6)
+    return f" Did you mean {' or '.join(near)}?" if near else ""

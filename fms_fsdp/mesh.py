@@ -1,0 +1,100 @@
+"""The ranks of a job: their device, their process group and the small collectives they agree by."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from fms_fsdp.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place in the job. The default is one process on the CPU."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    rank: int = 0
+    size: int = 1
+    ranks_per_node: int = 1
+    node: str = field(default_factory=socket.gethostname)
+    # Host-side agreement runs on gloo, so that it never waits on a GPU stream.
+    control: dist.ProcessGroup | None = None
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def mesh(self, **sizes: int) -> DeviceMesh:
+        return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self.control)
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks, on the host."""
+        total = values.detach().to("cpu", copy=True)
+        if self.size > 1:
+            dist.all_reduce(total, group=self.control)
+        return total
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(flag))))
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"GPU {index} is needed, but torch sees {torch.cuda.device_count()}. Use fewer ranks, or --device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively; emulated, it is a hundred times slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def join_world(device_name: str = "auto") -> Iterator[World]:
+    """Join the ranks that torchrun started, or stand alone."""
+    device = pick_device(device_name)
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        yield World(device)
+        return
+    owner = not dist.is_initialized()
+    if owner:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    yield World(device, dist.get_rank(), size, per_node, control=dist.new_group(backend="gloo"))
+    # Not in a `finally`: a failing rank must exit at once, and tearing down waits for the others.
+    if owner:
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,114 @@
+"""What a family of drafters must give. The training loop and the decoder know nothing more.
+
+Entry `t` is the base model's features at `t` together with token `t+1`. From it, depth `d` is fed token `t+1+d` and
+predicts the next. Drafters return states; the objective alone aligns them with targets.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fms_fsdp.base.trace import Trace
+
+# Where a batch of draft paths stands. Every tensor has one row for each path, so that the tree can pick and repeat
+# paths without knowing the family. `state["output"]` is what the head reads.
+State = dict[str, Tensor]
+# What a drafter keeps of the accepted text during one generation. It starts empty.
+Memory = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the user, or the plan, asks of a drafter. None leaves the choice to the family."""
+
+    depth: int  # tokens drafted ahead
+    draft_vocab_size: int
+    width: int | None = None
+    layers: int | None = None
+    attention_heads: int | None = None
+    tie_weights: bool = True
+    scale_input: bool = True
+    tables: str = "base"  # or "random"
+    previous_token_rank: int = 0
+    confidence_head: bool = False
+
+
+@dataclass(frozen=True)
+class Entries:
+    """The entries of a trace to draft from, on the device. Rows with fewer are padded with entries that count for
+    nothing."""
+
+    positions: Tensor  # [rows, entries]
+    tokens: Tensor  # [rows, entries, depth]: the token fed at each depth
+
+    def pick(self, values: Tensor) -> Tensor:
+        """[rows, length, ...] -> [rows, entries, ...]"""
+        return values[torch.arange(len(values), device=values.device)[:, None], self.positions]
+
+
+class Drafter(nn.Module, ABC):
+    """Built from a frozen dataclass of JSON values, `Shape`, which has at least `depth`, `vocab_size` and
+    `draft_vocab_size`. Whatever it borrows from the base model is a buffer, so a saved drafter stands alone."""
+
+    Shape: ClassVar[Any]
+    # Defaults that the family trains best with.
+    learning_rate: ClassVar[float]
+    default_depth: ClassVar[int] = 3
+    # The share of a row's entries to train on, for families whose entries are costly.
+    entry_share: ClassVar[float] = 1.0
+    # True where depth `d` of one entry is depth 0 of a later one, so that training depth 0 trains them all.
+    same_at_every_depth: ClassVar[bool] = False
+
+    vocabulary: Tensor  # the base id of each draft id, ascending
+
+    def __init__(self, shape: Any) -> None:
+        super().__init__()
+        self.shape = shape
+        self.register_buffer("vocabulary", torch.arange(shape.draft_vocab_size))
+
+    @classmethod
+    @abstractmethod
+    def shape_for(cls, config: Any, sizes: Sizes) -> Any:
+        """The shape for a base model with this transformers config. Raises UserError for sizes that cannot work."""
+
+    @abstractmethod
+    def initialize(self, embedding: Tensor, head: Tensor) -> Self:
+        """Set the starting weights, given the base model's embedding and the rows of its head for `vocabulary`."""
+
+    @property
+    @abstractmethod
+    def taps(self) -> tuple[int, ...]:
+        """The layers of the base model that it reads. Its features are their states, concatenated in this order."""
+
+    @abstractmethod
+    def heads(self) -> list[Tensor]:
+        """The [draft vocabulary, output width] matrix of each depth, or a single one that all depths share."""
+
+    @abstractmethod
+    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
+        """Training: the outputs [rows, entries, depth, output width] that `begin` and `advance` would give."""
+
+    @abstractmethod
+    def begin(self, memory: Memory, tokens: Tensor, features: Tensor) -> State:
+        """Decoding: observe newly accepted text, and give the one path at depth 0 of its last entry.
+
+        `tokens` is the whole text so far. `features` [new, width] belong to the positions not yet observed, which end
+        just before the last token.
+        """
+
+    @abstractmethod
+    def advance(self, memory: Memory, state: State, tokens: Tensor, depth: int) -> State:
+        """Decoding: feed each path one drafted token, which takes it to `depth`. Leaves `memory` as it is."""
+
+    def logits(self, output: Tensor, depth: int) -> Tensor:
+        heads = self.heads()
+        return F.linear(output, heads[min(depth, len(heads) - 1)].to(output.dtype)).float()
+
+    def features(self, states: dict[int, Tensor]) -> Tensor:
+        """Its input, from the base model's states by layer. Of width 0 for a drafter that reads tokens alone."""
+        nothing = next(iter(states.values()))[..., :0]
+        return torch.cat([nothing, *(states[layer] for layer in self.taps)], dim=-1).to(next(self.parameters()).dtype)
