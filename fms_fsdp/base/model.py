@@ -104,4 +104,6 @@ class BaseModel(ABC):
         """The trace of packed rows. No document sees another."""
         packed = bool((documents != documents[:, :1]).any())
         visible = causal_within_documents(documents.to(self.device)) if packed else None
-        return Trace(tokens, documents, mask, self.run(tokens, positions_in_documents(documents), visible, None, layers))
+        return Trace(
+            tokens, documents, mask, self.run(tokens, positions_in_documents(documents), visible, None, layers)
+        )

@@ -1,0 +1,123 @@
+"""The frozen model through transformers."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, GenerationConfig
+
+from fms_fsdp.base.cache import KVCache
+from fms_fsdp.base.kernels import GROUPED_ATTENTION, PackedLinear, Packing, can_pack
+from fms_fsdp.base.model import BaseModel, Head, Layout
+from fms_fsdp.base.pretrained import find_end_tokens
+
+
+class CacheAdapter(Cache):
+    """Our cache, as transformers' attention layers write to one."""
+
+    def __init__(self, cache: KVCache, past: int) -> None:
+        super().__init__(layers=[])
+        self.store, self.past = cache, past
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.store.write(layer_idx, keys, values)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.past
+
+
+def decoder_of(model: Any) -> Any:
+    """The model without its head."""
+    return model.get_decoder() if model.get_decoder() is not model else model.base_model
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    layers = model.config.get_text_config(decoder=True).num_hidden_layers
+    lists = (module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList))
+    return list(next(modules for modules in lists if len(modules) == layers))
+
+
+def head_of(config: Any, weight: Tensor, bias: Tensor | None = None) -> Head:
+    """Granite divides its logits, Cohere multiplies them and Gemma caps them."""
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    return Head(weight, bias, scale, getattr(config, "final_logit_softcapping", None))
+
+
+class TransformersModel(BaseModel):
+    def __init__(self, name: str, model: Any, tokenizer: Any, layout: Layout) -> None:
+        self.name, self.tokenizer, self.layout = name, tokenizer, layout
+        self.module = self.model = model.eval().requires_grad_(False)
+        self.config = model.config.get_text_config(decoder=True)
+        self.end_tokens = find_end_tokens(model.generation_config, tokenizer)
+        self.decoder = decoder_of(model)
+        self.blocks = blocks_of(model)
+        self.embedding = model.get_input_embeddings().weight.detach()
+        output = model.get_output_embeddings()
+        self.head = head_of(self.config, output.weight.detach(), None if output.bias is None else output.bias.detach())
+
+        parameters = inspect.signature(type(self.decoder).forward).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
+        self._stock_attention = self.config._attn_implementation
+        self._grouped = (
+            model._supports_attention_backend
+            and self._stock_attention == "sdpa"
+            and not getattr(self.config, "attn_logit_softcapping", None)
+        )
+        self.config._attn_implementation = GROUPED_ATTENTION if self._grouped else self._stock_attention
+        packed = can_pack(self.device) and not layout.lockstep
+        self._packing = Packing(self.decoder if packed else nn.Identity())
+        self._products: Callable[[Tensor], Tensor] = (
+            PackedLinear(self.head.weight, self.head.bias) if packed else output
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head.finish(self._products(hidden))
+
+    def _forward(self, tokens: Tensor, positions: Tensor, visible: Tensor | None, cache: KVCache | None) -> Tensor:
+        adapter = None if cache is None else CacheAdapter(cache, cache.length - tokens.shape[1])
+        masks = self._masks(positions, positions if cache is None else cache.positions, visible)
+        arguments = {"attention_mask": masks, "position_ids": positions, self._cache_argument: adapter}
+        return self.decoder(input_ids=tokens, use_cache=cache is not None, **arguments)[0]
+
+    def _masks(self, queries: Tensor, keys: Tensor, visible: Tensor | None) -> Any:
+        """The mask of each kind of layer. Windows go by position, since a tree's slots are not its positions."""
+        window = getattr(self.config, "sliding_window", None) or 2**31
+        chunk = getattr(self.config, "attention_chunk_size", None) or 2**31
+        limited = keys.shape[1] > min(window, chunk)
+        if visible is None:
+            if self._grouped and not limited:
+                return None
+            visible = queries[:, :, None] >= keys[:, None, :]
+        if not limited:
+            return self._additive(visible)
+        limits = {
+            "full_attention": True,
+            "sliding_attention": queries[:, :, None] - keys[:, None, :] < window,
+            "chunked_attention": queries[:, :, None] // chunk == keys[:, None, :] // chunk,
+        }
+        kinds = set(getattr(self.config, "layer_types", None) or ["sliding_attention"])
+        masks = {kind: self._additive(visible & limits[kind]) for kind in kinds}
+        return masks if len(masks) > 1 else masks.popitem()[1]
+
+    def _additive(self, visible: Tensor) -> Tensor:
+        dtype = self.embedding.dtype
+        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+
+    def stock_generate(self, prompt: list[int], max_new_tokens: int, temperature: float) -> list[int] | None:
+        if self.layout.lockstep:
+            return None
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
+        # The model's own generation config may ask for penalties, which plain decoding does not apply.
+        self.model.generation_config = GenerationConfig(eos_token_id=sorted(self.end_tokens) or None, pad_token_id=0)
+        tokens = torch.tensor([prompt], device=self.device)
+        ours, self.config._attn_implementation = self.config._attn_implementation, self._stock_attention
+        try:
+            with self._packing.suspended():
+                output = self.model.generate(
+                    tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=max_new_tokens, **sampling
+                )
+        finally:
+            self.config._attn_implementation = ours
+        return output[0, len(prompt) :].tolist()

@@ -1,0 +1,88 @@
+"""Faster stand-ins for a frozen model's attention and linear layers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+GROUPED_ATTENTION = "grouped"
+# Up to this many queries, attention is bound by reading the cache, not by arithmetic.
+FEW_QUERIES = 64
+
+
+def grouped_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Attention that never copies the cache: query heads that share a key head are stacked as more queries."""
+    rows, heads, queries, size = query.shape
+    groups = heads // key.shape[1]
+    if queries > 1 and (attention_mask is None or queries > FEW_QUERIES):
+        if groups > 1:  # CUDA's fused kernels take either a mask or grouped heads
+            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        output = F.scaled_dot_product_attention(
+            query, key, value, attention_mask, is_causal=attention_mask is None, scale=scaling
+        )
+    else:
+        if attention_mask is not None and queries > 1:
+            attention_mask = attention_mask.repeat(1, 1, groups, 1)
+        stacked = query.reshape(rows, key.shape[1], groups * queries, size)
+        output = F.scaled_dot_product_attention(stacked, key, value, attention_mask, scale=scaling)
+    return output.reshape(rows, heads, queries, -1).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
+
+
+class PackedLinear:
+    """A frozen linear map in oneDNN's blocked layout.
+
+    The stock kernel repacks the weights on every call with two rows or more, which doubles the cost of verifying a
+    draft. Packed once, a few rows cost about as much as one.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 8)
+        self.bias = None if bias is None else bias.detach()
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(values, self.weight, self.bias, "none", [], "")
+
+
+def can_pack(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.mkldnn.is_available()
+
+
+class Packing:
+    """Gives the linear layers of a frozen module packed weights, and can lend the stock ones back."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.layers = {
+            layer: PackedLinear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+            for layer in module.modules()
+            if type(layer) in (nn.Linear, Conv1D)
+        }
+        self._apply()
+
+    def _apply(self) -> None:
+        for layer, packed in self.layers.items():
+            vars(layer)["forward"] = packed
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        for layer in self.layers:
+            del vars(layer)["forward"]
+        try:
+            yield
+        finally:
+            self._apply()

@@ -1,0 +1,141 @@
+"""The MLP speculator (Wertheimer et al., arXiv 2404.19124)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fms_fsdp.base.trace import FINAL, Trace
+from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
+
+EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class MLPShape:
+    depth: int
+    vocab_size: int
+    draft_vocab_size: int
+    base_width: int
+    width: int
+    tie_weights: bool = True
+    scale_input: bool = True
+    # The width of the base model's frozen tables, of which ours are learned projections. None: tables of our own.
+    table_width: int | None = None
+
+
+class Norm(nn.Module):
+    """RMS normalisation with a weight and a bias."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, state: Tensor) -> Tensor:
+        return F.rms_norm(state.float(), state.shape[-1:], eps=EPS).to(self.weight.dtype) * self.weight + self.bias
+
+
+def at(modules: nn.ModuleList, depth: int) -> Any:
+    """The module for this depth; with tied weights the last one serves all further depths."""
+    return modules[min(depth, len(modules) - 1)]
+
+
+class MLP(Drafter):
+    Shape = MLPShape
+    learning_rate = 3e-3
+
+    base_embedding: Tensor
+    base_head: Tensor
+
+    def __init__(self, shape: MLPShape) -> None:
+        super().__init__(shape)
+        copies = 1 if shape.tie_weights else shape.depth
+        inputs = [shape.base_width] + [shape.width] * (shape.depth - 1)
+        self.proj = nn.ModuleList(nn.Linear(n, shape.width, bias=False) for n in inputs[: max(copies, 2)])
+        self.ln = nn.ModuleList(Norm(shape.width) for _ in range(copies))
+        if shape.table_width is None:
+            self.emb = nn.ModuleList(nn.Embedding(shape.vocab_size, shape.width) for _ in range(copies))
+        else:
+            self.emb = nn.ModuleList(nn.Linear(shape.table_width, shape.width, bias=False) for _ in range(copies))
+            self.register_buffer("base_embedding", torch.empty(shape.vocab_size, shape.table_width))
+            self.register_buffer("base_head", torch.empty(shape.draft_vocab_size, shape.table_width))
+        outputs = shape.table_width or shape.draft_vocab_size
+        self.head = nn.ModuleList(nn.Linear(shape.width, outputs, bias=False) for _ in range(copies))
+        state_weight = 0.5 ** (0.5 / shape.depth)
+        self.token_weight = math.sqrt((1 - state_weight**2) * shape.width / 2) / state_weight
+
+    @classmethod
+    def shape_for(cls, config: Any, sizes: Sizes) -> MLPShape:
+        return MLPShape(
+            depth=sizes.depth,
+            vocab_size=config.vocab_size,
+            draft_vocab_size=sizes.draft_vocab_size,
+            base_width=config.hidden_size,
+            width=sizes.width or min(max(1024, config.hidden_size), 4096),
+            tie_weights=sizes.tie_weights,
+            scale_input=sizes.scale_input,
+            table_width=config.hidden_size if sizes.tables == "base" else None,
+        )
+
+    @torch.no_grad()
+    def initialize(self, embedding: Tensor, head: Tensor) -> Self:
+        for module in (*self.proj, *self.emb, *self.head):
+            nn.init.normal_(module.get_parameter("weight"), std=self.shape.width**-0.5)
+        if self.shape.table_width is not None:
+            # Centred, and of one size whatever the model, so that one learning rate suits all. The mean of the head's
+            # rows moves every logit alike, and that of the embedding says nothing of the token.
+            self.base_embedding = _standardised(embedding, 1 / self.token_weight)
+            self.base_head = _standardised(head, 2 * self.shape.table_width**-0.5)
+        return self
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return (FINAL,)
+
+    def heads(self) -> list[Tensor]:
+        if self.shape.table_width is not None:
+            return [self.base_head]
+        return [at(self.head, depth).weight for depth in range(len(self.head))]
+
+    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
+        state = self._start(entries.pick(self.features(trace.states)))
+        outputs = []
+        for depth, tokens in enumerate(entries.tokens.unbind(-1)):
+            state = self.advance({}, state, tokens, depth)
+            outputs.append(state["output"])
+        return torch.stack(outputs, dim=2)
+
+    def begin(self, memory: Memory, tokens: Tensor, features: Tensor) -> State:
+        return self.advance(memory, self._start(features[-1:]), tokens[-1:], 0)
+
+    def advance(self, memory: Memory, state: State, tokens: Tensor, depth: int) -> State:
+        factored = self.shape.table_width is not None
+        hidden = state["hidden"]
+        token = at(self.emb, depth)(self.base_embedding[tokens].to(hidden.dtype) if factored else tokens)
+        hidden = F.gelu(at(self.ln, depth)(at(self.proj, depth)(hidden) + token * self.token_weight))
+        return {"hidden": hidden, "output": at(self.head, depth)(hidden) if factored else hidden}
+
+    @torch.no_grad()
+    def whole_tables(self, depth: int) -> tuple[Tensor, Tensor]:
+        """The embedding and the head of one depth, multiplied out over the base model's whole vocabulary."""
+        embedding, head = at(self.emb, depth).weight, at(self.head, depth).weight
+        if self.shape.table_width is not None:
+            embedding, head = self.base_embedding.float() @ embedding.T, self.base_head.float() @ head
+        # A token outside the draft vocabulary gets the mean logit, which never beats the best of the others.
+        whole = head.mean(dim=0).repeat(self.shape.vocab_size, 1)
+        whole[self.vocabulary] = head
+        return embedding.detach(), whole
+
+    def _start(self, features: Tensor) -> State:
+        if self.shape.scale_input:
+            features = F.rms_norm(features.float(), features.shape[-1:], eps=EPS).to(features.dtype) / math.sqrt(2)
+        return {"hidden": features}
+
+
+def _standardised(table: Tensor, size: float) -> Tensor:
+    centred = table.float() - table.float().mean(dim=0)
+    return (centred * (size / centred.std())).to(table.dtype)

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from tiny import ARCHITECTURES, VOCAB_SIZE, tiny_base, tiny_model
+
+from fms_fsdp.base.generation import Script, Turn, generate
+from fms_fsdp.base.trace import FINAL
+
+every_architecture = pytest.mark.parametrize("architecture", [*ARCHITECTURES, "gpt2", "gemma3_text", "mistral"])
+EXTRA = {
+    "gemma3_text": {"sliding_window": 5, "head_dim": 8, "sliding_window_pattern": 2},
+    "mistral": {"sliding_window": 5},
+}
+
+
+def pair(architecture):
+    changes = EXTRA.get(architecture, {})
+    return tiny_base(architecture, **changes), tiny_model(architecture, **changes)
+
+
+@every_architecture
+@torch.no_grad()
+def test_packed_documents_read_as_they_do_alone(architecture):
+    base, stock = pair(architecture)
+    tokens = torch.randint(VOCAB_SIZE, (1, 90), generator=torch.Generator().manual_seed(0))
+    documents = torch.tensor([[0] * 14 + [1] + [2] * 75])
+    trace = base.read(tokens, documents, documents >= 0, layers=[2])
+    for span in slice(0, 14), slice(14, 15), slice(15, 90):
+        alone = stock(tokens[:, span], output_hidden_states=True)
+        for logits in base.logits(trace.states[FINAL][:, span]), base.head(trace.states[FINAL][:, span]):
+            torch.testing.assert_close(logits, alone.logits, atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(trace.states[2][:, span], alone.hidden_states[2], atol=2e-4, rtol=1e-4)
+
+
+@every_architecture
+@torch.no_grad()
+def test_batched_greedy_rows_and_states_match_transformers(architecture):
+    base, stock = pair(architecture)
+    prompts = [[5, 6, 7, 20], [5, 6, 7, 9, 10, 11, 12, 13, 14], [5, 6, 7, 8, 30], [5, 6, 7]]
+    limits = [4, 12, 9, 2]
+    trace = generate(base, [Script([Turn(p, n, 0.0)], [0]) for p, n in zip(prompts, limits)], layers=[1])
+    for row, (prompt, limit) in enumerate(zip(prompts, limits)):
+        expected = stock.generate(torch.tensor([prompt]), max_new_tokens=limit, do_sample=False)
+        length = expected.shape[1]
+        assert trace.tokens[row][trace.documents[row] == 0].tolist() == expected[0].tolist()
+        assert trace.mask[row].nonzero()[:, 0].tolist() == list(range(len(prompt), length))
+        states = stock(expected[:, :-1], output_hidden_states=True).hidden_states
+        torch.testing.assert_close(trace.states[1][row, : length - 1], states[1][0], atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(trace.states[FINAL][row, : length - 1], states[-1][0], atol=2e-4, rtol=1e-4)
+
+
+def test_a_row_samples_the_same_in_any_batch():
+    base = tiny_base()
+    scripts = [Script([Turn([3 + i] * (i + 1), 6, counts=False), Turn([7, 8], 10)], [1, i]) for i in range(5)]
+    together = generate(base, scripts)
+    for row, script in enumerate(scripts):
+        alone = generate(base, [script])
+        assert together.tokens[row][together.documents[row] == 0].tolist() == alone.tokens[0].tolist()
+        first_counted = int(alone.mask[0].nonzero()[0])
+        assert alone.tokens[0, first_counted - 2 : first_counted].tolist() == [7, 8]
