@@ -1,0 +1,158 @@
+"""Where each document of a data set lies, worked out once and kept as memory-mapped arrays."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from fms_fsdp.data.shards import Shard, digest
+from fms_fsdp.errors import UserError
+from fms_fsdp.folders import flush, read_json, write_json
+
+# Part of every cache file's name, so a release with another layout builds its own.
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Part:
+    """The training or the held-out documents of a data set, laid end to end. Empty documents are left out."""
+
+    shards: np.ndarray
+    numbers: np.ndarray
+    ends: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @property
+    def tokens(self) -> int:
+        return self.start(len(self))
+
+    def start(self, document: int) -> int:
+        return int(self.ends[document - 1]) if document else 0
+
+
+@dataclass(frozen=True)
+class Index:
+    training: Part
+    held_out: Part
+    fingerprint: str
+    columns: frozenset[str]
+
+
+class Indexer:
+    """Builds indexes in `folder`. `reading` stands for every setting that changes what `open_shard` gives."""
+
+    def __init__(self, folder: Path, open_shard: Callable[[Path], Shard], vocab_size: int, reading: str):
+        self._folder, self._open, self._vocab_size, self._reading = folder, open_shard, vocab_size, reading
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def index(self, paths: Sequence[Path], held_out_share: float) -> Index:
+        scans = [self._scan_path(path) for path in paths]
+        record = self._folder / f"dataset-{digest([[scan.name for scan in scans], held_out_share])}.json"
+        parts = [record.with_suffix(".training.npy"), record.with_suffix(".held_out.npy")]
+        if not all(file.exists() for file in (record, *parts)):
+            self._scan_all(paths, scans)
+            with FileLock(record.with_suffix(".lock")):
+                if not all(file.exists() for file in (record, *parts)):
+                    _write_parts(scans, held_out_share, parts)
+                    write_json(record, self._describe(paths, scans))
+        stored = read_json(record)
+        training, held_out = (Part(*_load(file)) for file in parts)
+        return Index(training, held_out, stored["fingerprint"], frozenset(stored["columns"]))
+
+    def _scan_path(self, path: Path) -> Path:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise UserError(f"{path} cannot be read ({error.strerror}). Restore it or remove it.") from None
+        key = [FORMAT_VERSION, self._reading, self._vocab_size, path.absolute(), status.st_size, status.st_mtime_ns]
+        return self._folder / f"shard-{digest(key)}.npy"
+
+    def _scan_all(self, paths: Sequence[Path], scans: Sequence[Path]) -> None:
+        # Ranks share the work: each passes over shards that another is scanning, and waits for them afterwards.
+        for timeout in 0, -1:
+            missing = [(path, scan) for path, scan in zip(paths, scans) if not scan.exists()]
+            for path, scan in tqdm(missing, "Indexing", unit="shard", delay=2, leave=False, disable=None):
+                with suppress(Timeout), FileLock(scan.with_suffix(".lock"), timeout=timeout):
+                    if not scan.exists():
+                        partial = scan.with_suffix(".partial.npy")
+                        np.save(partial, self._scan(self._open(path)))
+                        _publish(partial, scan)
+
+    def _scan(self, shard: Shard) -> np.ndarray:
+        """Three rows: each document's length, the checksum of its tokens, and that of its mask."""
+        scan = np.zeros((3, len(shard)), np.int64)
+        for number in range(len(shard)):
+            document = shard.read(number)
+            tokens = document["tokens"]
+            # Seen as unsigned, a negative id is a huge one.
+            outside = tokens.view(np.uint64) >= self._vocab_size
+            if outside.any():
+                raise UserError(
+                    f"{shard.path}, document {number + 1}, holds token {tokens[outside][0]}, outside the model's "
+                    f"vocabulary of {self._vocab_size}. Tokenize the data with this model's tokenizer."
+                )
+            mask = zlib.crc32(document["mask"].data) if "mask" in document else 0
+            scan[:, number] = len(tokens), zlib.crc32(tokens.data), mask
+        return scan
+
+    def _describe(self, paths: Sequence[Path], scans: Sequence[Path]) -> dict[str, object]:
+        content = hashlib.sha256()
+        for scan in scans:
+            content.update(_load(scan).T.tobytes())
+        columns = [shard.columns for shard in map(self._open, paths) if len(shard)]
+        return {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": content.hexdigest(),
+            "columns": sorted(frozenset.intersection(*columns)) if columns else [],
+        }
+
+
+def _write_parts(scans: Sequence[Path], share: float, files: Sequence[Path]) -> None:
+    threshold = _threshold(scans, share)
+
+    def members(scan: Path, held_out: bool) -> tuple[np.ndarray, np.ndarray]:
+        lengths, keys, _ = _load(scan)
+        numbers = np.flatnonzero((lengths > 0) & ((keys < threshold) == held_out))
+        return numbers, lengths[numbers]
+
+    for held_out, file in zip((False, True), files):
+        partial = file.with_suffix(".partial.npy")
+        size = sum(len(members(scan, held_out)[0]) for scan in scans)
+        table = np.lib.format.open_memmap(partial, "w+", np.int64, (3, size))
+        filled = tokens = 0
+        for shard, scan in enumerate(scans):
+            numbers, lengths = members(scan, held_out)
+            table[:, filled : filled + len(numbers)] = np.full_like(numbers, shard), numbers, tokens + lengths.cumsum()
+            filled, tokens = filled + len(numbers), tokens + lengths.sum()
+        table.flush()
+        _publish(partial, file)
+
+
+def _threshold(scans: Sequence[Path], share: float) -> int:
+    """Documents whose checksum is below this are held out, so duplicates never fall on both sides."""
+    lowest, highest = 2**32, 0
+    for scan in scans:
+        lengths, keys, _ = _load(scan)
+        lowest, highest = keys[lengths > 0].min(initial=lowest), keys[lengths > 0].max(initial=highest)
+    # Clamped so that a small data set has a document on each side.
+    return int(min(max(share * 2**32, lowest + 1), highest)) if share else 0
+
+
+def _publish(partial: Path, path: Path) -> None:
+    flush(partial)
+    partial.replace(path)
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"The index {path} is damaged ({error}). Delete {path.parent}; it is built again.") from None
