@@ -45,18 +45,32 @@ AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
 
 
 class PackedLinear:
-    """A frozen linear map in oneDNN's blocked layout.
+    """A frozen linear map, laid out once for the CPU's kernels.
 
     The stock kernel repacks the weights on every call with two rows or more, which doubles the cost of verifying a
-    draft. Packed once, a few rows cost about as much as one.
+    draft. Packed once, a few rows cost about as much as one: the time to read the weights. Most models are published
+    in 16 bits, and those are kept in 16 bits, which halves that time. The arithmetic stays in float32.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 8)
-        self.bias = None if bias is None else bias.detach()
+        weight, self.bias = weight.detach().contiguous(), None if bias is None else bias.detach()
+        self.halved = torch.backends.quantized.engine in ("x86", "fbgemm") and _fits_float16(weight)
+        if self.halved:
+            self.weight = torch.ops.quantized.linear_prepack_fp16(weight, self.bias)
+        else:
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
 
     def __call__(self, values: Tensor) -> Tensor:
+        if self.halved:
+            return torch.ops.quantized.linear_dynamic_fp16.default(values, self.weight)
         return torch.ops.mkldnn._linear_pointwise.default(values, self.weight, self.bias, "none", [], "")
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """Whether float16 holds these weights to within float32's rounding of the largest."""
+    if weight.dtype != torch.float32:
+        return False
+    return bool((weight.half().float() - weight).abs().max() <= weight.abs().max() * torch.finfo(torch.float32).eps)
 
 
 def can_pack(device: torch.device) -> bool:
