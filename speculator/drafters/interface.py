@@ -104,6 +104,16 @@ class Drafter(nn.Module, ABC):
     def advance(self, memory: Memory, state: State, tokens: Tensor, depth: int) -> State:
         """Decoding: feed each path one drafted token, which takes it to `depth`. Leaves `memory` as it is."""
 
+    @property
+    def needs_acceptance(self) -> bool:
+        """Whether it has an `extra_loss`."""
+        return False
+
+    def extra_loss(self, outputs: Tensor, acceptance: Tensor) -> Tensor:
+        """A loss of its own, summed over `outputs` [pairs, output width], given the chance [pairs] that each draft is
+        accepted."""
+        return acceptance.new_zeros(())
+
     def logits(self, output: Tensor, depth: int) -> Tensor:
         heads = self.heads()
         return F.linear(output, heads[min(depth, len(heads) - 1)].to(output.dtype)).float()

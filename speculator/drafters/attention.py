@@ -1,0 +1,81 @@
+"""Attention of many draft paths to one shared text, and of each path to the few keys of its own.
+
+Keys and values travel together as `pairs`, [..., key heads, 2 * head width].
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Fused kernels want head widths and lengths that are multiples of this.
+ALIGNMENT = 8
+
+
+def visible_from(positions: Tensor, documents: Tensor) -> Tensor:
+    """[rows, entries, length]: an entry sees its own position and what came before it in its document."""
+    index = torch.arange(documents.shape[1], device=documents.device)
+    return (documents.gather(1, positions)[:, :, None] == documents[:, None]) & (index <= positions[:, :, None])
+
+
+def attend(query: Tensor, shared: Tensor, own: Tensor | None = None, visible: Tensor | None = None) -> Tensor:
+    """[rows, paths, slots, heads * head width], from
+
+    query    [rows, paths, slots, heads, head width]
+    shared   [rows, length, key heads, 2 * head width]
+    own      [rows, paths, keys, key heads, 2 * head width], which every slot of the path sees
+    visible  [rows, paths, length]; None where every path sees the whole text
+    """
+    if visible is None:
+        return _attend_to_all(query, shared, own)
+    slots, heads, width = query.shape[2:]
+    key, value = shared.repeat_interleave(heads // shared.shape[2], dim=2).chunk(2, dim=-1)
+    visible = visible.repeat_interleave(slots, dim=1)
+    if own is None:
+        return _fused(query, key, value, visible, width).flatten(-2)
+
+    # Laying every path's keys beside the text would square the count of paths. Instead one extra key stands for them
+    # all: extra columns give it the score of their log-sum-exp, and read back the weight that it won.
+    scores = _own_scores(_grouped(query, own), own)
+    from_own = _own_values(scores.softmax(dim=-1), own).flatten(3, 4)
+    total = scores.logsumexp(dim=-1, keepdim=True).flatten(3, 4) * width**0.5
+    coarse = total.to(query.dtype)
+    # Two columns, since one bfloat16 holds a score too roughly.
+    query = F.pad(torch.cat([query, coarse, (total - coarse).to(query.dtype)], dim=-1), (0, ALIGNMENT - 2))
+    key, value = (F.pad(half, (0, ALIGNMENT, 0, 0, ALIGNMENT, 0)) for half in (key, value))
+    key[:, 0, :, width:] = value[:, 0, :, width:] = 1
+    visible = F.pad(visible, (ALIGNMENT, 0))
+    visible[:, :, 0] = True
+    from_shared, weight, _ = _fused(query, key, value, visible, width).split([width, 1, ALIGNMENT - 1], dim=-1)
+    return torch.addcmul(from_shared, weight, from_own).flatten(-2)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, width: int) -> Tensor:
+    by_head = (tensor.transpose(1, 2) for tensor in (query.flatten(1, 2), key, value))
+    mixed = F.scaled_dot_product_attention(*by_head, attn_mask=visible[:, None], scale=width**-0.5)
+    return mixed.transpose(1, 2).unflatten(1, query.shape[1:3])
+
+
+def _attend_to_all(query: Tensor, shared: Tensor, own: Tensor | None) -> Tensor:
+    """The plain formula, which is the faster one for the few queries of a decoding step."""
+    query = _grouped(query, shared)
+    key, value = shared.chunk(2, dim=-1)
+    scores = torch.einsum("rpskgd,rlkd->rpskgl", query, key).float() * query.shape[-1] ** -0.5
+    if own is not None:
+        scores = torch.cat([scores, _own_scores(query, own)], dim=-1)
+    weights, length = scores.softmax(dim=-1).to(value.dtype), shared.shape[1]
+    mixed = torch.einsum("rpskgl,rlkd->rpskgd", weights[..., :length], value)
+    return (mixed if own is None else mixed + _own_values(weights[..., length:], own)).flatten(-3)
+
+
+def _grouped(query: Tensor, pairs: Tensor) -> Tensor:
+    """Split the heads by the key head that they share."""
+    return query.unflatten(3, (pairs.shape[-2], -1))
+
+
+def _own_scores(query: Tensor, own: Tensor) -> Tensor:
+    width = query.shape[-1]
+    return torch.einsum("rpskgd,rpokd->rpskgo", query, own[..., :width]).float() * width**-0.5
+
+
+def _own_values(weights: Tensor, own: Tensor) -> Tensor:
+    return torch.einsum("rpskgo,rpokd->rpskgd", weights.to(own.dtype), own.chunk(2, dim=-1)[1])

@@ -1,0 +1,165 @@
+"""DFlash: a few transformer layers that draft a whole block in one pass. With a previous-token bias, DSpark."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fms_fsdp.base.trace import Trace, positions_in_documents
+from fms_fsdp.errors import UserError
+from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
+from speculator.drafters.transformer import (
+    Layer,
+    RMSNorm,
+    Rotary,
+    TransformerShape,
+    common_shape,
+    feed_forward_width,
+    initialize_linears,
+    remember,
+    remembered,
+    tapped_layers,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashShape(TransformerShape):
+    taps: tuple[int, ...]
+    mask_token: int
+    # Each slot predicts the token after its own, as in DSpark. Otherwise a mask predicts the token that it hides.
+    sample_from_anchor: bool = False
+    previous_token_rank: int = 0
+    confidence_head: bool = False
+
+    @property
+    def block(self) -> int:
+        return self.depth if self.sample_from_anchor else self.depth + 1
+
+
+def dflash_taps(layers: int) -> tuple[int, ...]:
+    return tapped_layers(layers, (2, layers // 4, layers // 2, 3 * layers // 4, layers - 3))
+
+
+class DFlash(Drafter):
+    Shape = DFlashShape
+    learning_rate = 2e-3
+    entry_share = 0.5
+
+    # The base model's tables, unchanged, since loaders put those in place of whatever an export holds.
+    embedding: Tensor
+    head: Tensor
+
+    def __init__(self, shape: DFlashShape) -> None:
+        super().__init__(shape)
+        self.register_buffer("embedding", torch.empty(shape.vocab_size, shape.width))
+        self.register_buffer("head", torch.empty(shape.draft_vocab_size, shape.width))
+        self.fc = nn.Linear(len(shape.taps) * shape.width, shape.width, bias=False)
+        self.hidden_norm = RMSNorm(shape.width, shape.eps)
+        self.layers: Any = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.norm = RMSNorm(shape.width, shape.eps)
+        if shape.previous_token_rank:
+            self.markov_w1 = nn.Embedding(shape.vocab_size, shape.previous_token_rank)
+            self.markov_w2 = nn.Linear(shape.previous_token_rank, shape.draft_vocab_size, bias=False)
+        if shape.confidence_head:
+            self.confidence = nn.Linear(shape.width + shape.previous_token_rank, 1)
+        self.rotary = Rotary(shape)
+
+    @classmethod
+    def shape_for(cls, config: Any, sizes: Sizes) -> DFlashShape:
+        if sizes.confidence_head and not sizes.previous_token_rank:
+            raise UserError(
+                "Engines load a confidence head only beside a previous-token bias. Add --previous_token_rank=64."
+            )
+        if sizes.tables != "base":
+            raise UserError("Engines give DFlash the base model's own tables. Use --tables=base.")
+        # The end token has a trained embedding, and no draft starts from it.
+        end = getattr(config, "eos_token_id", None) or 0
+        return DFlashShape(
+            **common_shape(config, sizes, config.hidden_size),
+            inner_width=sizes.width or feed_forward_width(config.hidden_size),
+            layers=sizes.layers or 2,
+            qk_norm=True,
+            taps=dflash_taps(config.num_hidden_layers),
+            mask_token=min(end if isinstance(end, int) else end[0], config.vocab_size - 1),
+            sample_from_anchor=sizes.previous_token_rank > 0,
+            previous_token_rank=sizes.previous_token_rank,
+            confidence_head=sizes.confidence_head,
+        )
+
+    @torch.no_grad()
+    def initialize(self, embedding: Tensor, head: Tensor) -> Self:
+        self.embedding, self.head = embedding.detach(), head.detach()
+        initialize_linears(self)
+        self.norm.weight.fill_(2 / head.float().var(dim=0, correction=0).sum().sqrt().clamp(min=1e-3))
+        if self.shape.previous_token_rank:
+            nn.init.normal_(self.markov_w1.weight, std=0.02)
+        return self
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.shape.taps
+
+    @property
+    def needs_acceptance(self) -> bool:
+        return self.shape.confidence_head
+
+    def extra_loss(self, outputs: Tensor, acceptance: Tensor) -> Tensor:
+        if not self.shape.confidence_head:
+            return super().extra_loss(outputs, acceptance)
+        # Detached, so that learning to doubt a draft never makes the draft worse.
+        logits = self.confidence(outputs.detach().to(self.confidence.weight.dtype)).squeeze(-1).float()
+        return F.binary_cross_entropy_with_logits(logits, acceptance.float(), reduction="sum")
+
+    def heads(self) -> list[Tensor]:
+        if not self.shape.previous_token_rank:
+            return [self.head]
+        return [torch.cat([self.head.to(self.markov_w2.weight.dtype), self.markov_w2.weight], dim=1)]
+
+    def logits(self, output: Tensor, depth: int) -> Tensor:
+        """As the interface's, without joining the two heads at every step."""
+        hidden, previous = output.split([self.shape.width, self.shape.previous_token_rank], dim=-1)
+        logits = F.linear(hidden, self.head.to(output.dtype)).float()
+        return logits + self.markov_w2(previous) if self.shape.previous_token_rank else logits
+
+    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
+        documents = trace.documents.to(entries.positions.device, non_blocking=True)
+        positions = positions_in_documents(documents)
+        context = self._observe({}, self.features(trace.states), positions)
+        visible = visible_from(entries.positions, documents)
+        slots = self._draft(entries.tokens[..., 0], entries.pick(positions) + 1, context, visible)
+        return self._output(slots[:, :, : entries.tokens.shape[-1]], entries.tokens)
+
+    def begin(self, memory: Memory, tokens: Tensor, features: Tensor) -> State:
+        seen = remembered(memory)
+        positions = torch.arange(seen, seen + len(features), device=features.device)[None]
+        context = self._observe(memory, features[None], positions)
+        memory["slots"] = self._draft(tokens[None, -1:], positions[:, -1:] + 1, context, None)[0, 0]
+        return self.advance(memory, {}, tokens[-1:], 0)
+
+    def advance(self, memory: Memory, state: State, tokens: Tensor, depth: int) -> State:
+        return {"output": self._output(memory["slots"][depth].expand(len(tokens), -1), tokens)}
+
+    def _observe(self, memory: Memory, features: Tensor, positions: Tensor) -> list[Tensor]:
+        """Each layer's keys and values for the text."""
+        context, rotation = self.hidden_norm(self.fc(features)), self.rotary(positions)
+        return [remember(memory, i, layer.self_attn.pairs(context, rotation)) for i, layer in enumerate(self.layers)]
+
+    def _draft(self, anchors: Tensor, positions: Tensor, context: list[Tensor], visible: Tensor | None) -> Tensor:
+        """[rows, anchors, depth, width]: the slots that predict, of the block that starts at each anchor."""
+        block = F.pad(anchors[..., None], (0, self.shape.block - 1), value=self.shape.mask_token)
+        hidden = self.embedding[block].to(self.norm.weight.dtype)
+        rotation = self.rotary(positions[..., None] + torch.arange(self.shape.block, device=block.device))
+        for layer, shared in zip(self.layers, context):
+            inputs = layer.input_layernorm(hidden)
+            own = layer.self_attn.pairs(inputs, rotation)
+            # In the last layer a slot that predicts nothing is only a key.
+            kept = slice(-self.shape.depth if layer is self.layers[-1] else 0, None)
+            query = layer.self_attn.query(inputs[:, :, kept], tuple(part[:, :, kept] for part in rotation))
+            hidden = layer.finish(hidden[:, :, kept], attend(query, shared, own, visible))
+        return self.norm(hidden)
+
+    def _output(self, slots: Tensor, previous: Tensor) -> Tensor:
+        return torch.cat([slots, self.markov_w1(previous)], dim=-1) if self.shape.previous_token_rank else slots

@@ -1,0 +1,159 @@
+"""EAGLE-3 (Li et al., arXiv 2503.01840): one transformer layer that runs on its own outputs."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fms_fsdp.base.trace import Trace, positions_in_documents
+from fms_fsdp.errors import UserError
+from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
+from speculator.drafters.tables import Table
+from speculator.drafters.transformer import (
+    Layer,
+    RMSNorm,
+    Rotary,
+    TransformerShape,
+    common_shape,
+    feed_forward_width,
+    initialize_linears,
+    remember,
+    remembered,
+    tapped_layers,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Shape(TransformerShape):
+    taps: tuple[int, ...]
+    table_width: int | None = None  # the width of the base model's head, where ours is a projection of it
+    # Where the norms stand, by the engines' names.
+    fc_norm: bool = False  # each tapped layer, before `fc`
+    norm_before_fc: bool = False  # the tapped layers together
+    norm_before_residual: bool = False
+    norm_output: bool = False  # the next step reads the state after the final norm
+
+
+def eagle3_taps(layers: int) -> tuple[int, ...]:
+    return tapped_layers(layers, (2, layers // 2, layers - 3))
+
+
+class Eagle3Layer(Layer):
+    def __init__(self, shape: Eagle3Shape) -> None:
+        super().__init__(shape, input_width=2 * shape.width)
+        self.hidden_norm = RMSNorm(shape.width, shape.eps)
+
+
+class Eagle3(Drafter):
+    Shape = Eagle3Shape
+    learning_rate = 2e-3
+
+    embedding: Tensor  # the base model's, unchanged: SGLang puts that in place of whatever an export holds
+
+    def __init__(self, shape: Eagle3Shape) -> None:
+        super().__init__(shape)
+        features = len(shape.taps) * shape.width
+        self.register_buffer("embedding", torch.empty(shape.vocab_size, shape.width))
+        self.input_norm = RMSNorm(features, shape.eps) if shape.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(RMSNorm(shape.width, shape.eps) for _ in shape.taps if shape.fc_norm)
+        self.fc = nn.Linear(features, shape.width, bias=False)
+        self.midlayer = Eagle3Layer(shape)
+        self.norm = RMSNorm(shape.width, shape.eps)
+        self.lm_head = Table(shape.draft_vocab_size, shape.width, shape.table_width)
+        self.rotary = Rotary(shape)
+
+    @classmethod
+    def shape_for(cls, config: Any, sizes: Sizes) -> Eagle3Shape:
+        if sizes.layers not in (None, 1):
+            raise UserError(f"EAGLE-3 has one layer, not {sizes.layers}. Leave the count out, or use --drafter=dflash.")
+        return Eagle3Shape(
+            **common_shape(config, sizes, config.hidden_size),
+            inner_width=sizes.width or feed_forward_width(config.hidden_size),
+            layers=1,
+            taps=eagle3_taps(config.num_hidden_layers),
+            table_width=config.hidden_size if sizes.tables == "base" else None,
+            # Layers differ in size a hundredfold, and a text's first token dwarfs the others.
+            fc_norm=True,
+            norm_output=True,
+        )
+
+    @torch.no_grad()
+    def initialize(self, embedding: Tensor, head: Tensor) -> Self:
+        self.embedding = embedding.detach()
+        initialize_linears(self)
+        self.lm_head.initialize(head, 2 * self.shape.width**-0.5)
+        # The token reaches the state through attention alone.
+        self.midlayer.self_attn.look_at_self(0.75)
+        return self
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.shape.taps
+
+    def heads(self) -> list[Tensor]:
+        return [self.lm_head.head()]
+
+    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
+        tokens, documents = (x.to(entries.positions.device, non_blocking=True) for x in (trace.tokens, trace.documents))
+        positions = positions_in_documents(documents)
+        visible = visible_from(entries.positions, documents)
+        # Every position is a key, but only the entries go through the rest of the layer.
+        residual, inputs = self._inputs(self._fuse(self.features(trace.states)), tokens.roll(-1, dims=1))
+        shared = self.midlayer.self_attn.pairs(inputs, self.rotary(positions))
+        positions = entries.pick(positions)
+        states = [self._first(entries.pick(residual), entries.pick(inputs), positions, shared, visible)]
+        for depth in range(1, entries.tokens.shape[-1]):
+            states.append(self._next(states[-1], entries.tokens[..., depth], positions + depth, shared, visible))
+        return torch.stack([state["output"] for state in states], dim=2)
+
+    def begin(self, memory: Memory, tokens: Tensor, features: Tensor) -> State:
+        seen = remembered(memory)
+        positions = torch.arange(seen, seen + len(features), device=features.device)[None]
+        residual, inputs = self._inputs(self._fuse(features[None]), tokens[None, -len(features) :])
+        shared = remember(memory, 0, self.midlayer.self_attn.pairs(inputs, self.rotary(positions)))
+        state = self._first(residual[:, -1:], inputs[:, -1:], positions[:, -1:], shared, None)
+        return {name: tensor[0] for name, tensor in state.items()}
+
+    def advance(self, memory: Memory, state: State, tokens: Tensor, depth: int) -> State:
+        position = tokens.new_full((1, 1), remembered(memory) - 1 + depth)
+        row = {name: tensor[None] for name, tensor in state.items()}
+        row = self._next(row, tokens[None], position, memory["pairs"][0], None)
+        return {name: tensor[0] for name, tensor in row.items()}
+
+    def _fuse(self, features: Tensor) -> Tensor:
+        features = self.input_norm(features)
+        if self.shape.fc_norm:
+            layers = features.split(self.shape.width, dim=-1)
+            features = torch.cat([norm(layer) for norm, layer in zip(self.fc_norm, layers)], dim=-1)
+        return self.fc(features)
+
+    def _inputs(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual, and what attention reads."""
+        normed = self.midlayer.hidden_norm(hidden)
+        inputs = torch.cat([self.midlayer.input_layernorm(self.embedding[tokens]), normed], dim=-1)
+        return normed if self.shape.norm_before_residual else hidden, inputs
+
+    def _first(
+        self, residual: Tensor, inputs: Tensor, positions: Tensor, shared: Tensor, visible: Tensor | None
+    ) -> State:
+        """Depth 0, whose key is among the shared ones. Tensors are [rows, paths, ...]."""
+        query = self.midlayer.self_attn.query(inputs, self.rotary(positions))
+        own = shared.new_empty(*residual.shape[:2], 0, *shared.shape[2:])
+        return self._finish(residual, attend(query[:, :, None], shared, None, visible), own)
+
+    def _next(self, state: State, tokens: Tensor, positions: Tensor, shared: Tensor, visible: Tensor | None) -> State:
+        residual, inputs = self._inputs(state["hidden"], tokens)
+        attention, rotation = self.midlayer.self_attn, self.rotary(positions)
+        own = torch.cat([state["own"], attention.pairs(inputs, rotation)[:, :, None]], dim=2)
+        return self._finish(residual, attend(attention.query(inputs, rotation)[:, :, None], shared, own, visible), own)
+
+    def _finish(self, residual: Tensor, attended: Tensor, own: Tensor) -> State:
+        hidden = self.midlayer.finish(residual, attended.squeeze(2))
+        normed = self.norm(hidden)
+        return {
+            "hidden": normed if self.shape.norm_output else hidden,
+            "own": own,
+            "output": self.lm_head.output(normed),
+        }

@@ -1,0 +1,104 @@
+"""A small Llama that reads tokens alone: the classic draft model."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fms_fsdp.base.trace import Trace, causal_within_documents, positions_in_documents
+from speculator.drafters.attention import attend
+from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
+from speculator.drafters.tables import Table
+from speculator.drafters.transformer import (
+    Layer,
+    RMSNorm,
+    Rotary,
+    TransformerShape,
+    common_shape,
+    feed_forward_width,
+    initialize_linears,
+    remember,
+    remembered,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaShape(TransformerShape):
+    table_width: int | None = None  # the width of the base model's tables, where ours are projections of them
+
+
+class Llama(Drafter):
+    Shape = LlamaShape
+    learning_rate = 2e-3
+    same_at_every_depth = True
+
+    def __init__(self, shape: LlamaShape) -> None:
+        super().__init__(shape)
+        self.embed_tokens = Table(shape.vocab_size, shape.width, shape.table_width)
+        self.layers: Any = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.norm = RMSNorm(shape.width, shape.eps)
+        self.lm_head = Table(shape.draft_vocab_size, shape.width, shape.table_width)
+        self.rotary = Rotary(shape)
+
+    @classmethod
+    def shape_for(cls, config: Any, sizes: Sizes) -> LlamaShape:
+        width = sizes.width or min(config.hidden_size, max(384, config.hidden_size // 512 * 128))
+        return LlamaShape(
+            **common_shape(config, sizes, width),
+            inner_width=feed_forward_width(width),
+            layers=sizes.layers or 2,
+            table_width=config.hidden_size if sizes.tables == "base" else None,
+        )
+
+    @torch.no_grad()
+    def initialize(self, embedding: Tensor, head: Tensor) -> Self:
+        initialize_linears(self)
+        self.embed_tokens.initialize(embedding, 1.0)
+        self.lm_head.initialize(head, 2 * self.shape.width**-0.5)
+        return self
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return ()
+
+    def heads(self) -> list[Tensor]:
+        return [self.lm_head.head()]
+
+    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
+        tokens, documents = (x.to(entries.positions.device, non_blocking=True) for x in (trace.tokens, trace.documents))
+        hidden = self._read({}, tokens, positions_in_documents(documents), causal_within_documents(documents))
+        # Depth `d` is fed the token at `t+1+d`, which the one pass over the row has read already.
+        last = tokens.shape[1] - 1
+        fed = ((entries.positions + 1 + depth).clamp(max=last) for depth in range(entries.tokens.shape[-1]))
+        return self._output(torch.stack([Entries(at, entries.tokens).pick(hidden) for at in fed], dim=2))
+
+    def begin(self, memory: Memory, tokens: Tensor, features: Tensor) -> State:
+        seen = remembered(memory)
+        index = torch.arange(len(tokens), device=tokens.device)[None]
+        hidden = self._read(memory, tokens[None, seen:], index[:, seen:], index[:, None] <= index[:, seen:, None])
+        own = memory["pairs"][0].new_empty(1, self.shape.layers, 0, self.shape.key_heads, 2 * self.shape.head_width)
+        return {"own": own, "output": self._output(hidden[:, -1])}
+
+    def advance(self, memory: Memory, state: State, tokens: Tensor, depth: int) -> State:
+        rotation = self.rotary(tokens.new_full((), remembered(memory) - 1 + depth))
+        hidden, own = self.embed_tokens.embed(tokens)[None, :, None], []
+        for index, layer in enumerate(self.layers):
+            inputs = layer.input_layernorm(hidden)
+            own.append(torch.cat([state["own"][None, :, index], layer.self_attn.pairs(inputs, rotation)], dim=2))
+            attended = attend(layer.self_attn.query(inputs, rotation), memory["pairs"][index], own[-1])
+            hidden = layer.finish(hidden, attended)
+        return {"own": torch.stack(own, dim=2)[0], "output": self._output(hidden[0, :, 0])}
+
+    def _read(self, memory: Memory, tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
+        """A causal pass over [rows, new] tokens, after those that `memory` holds."""
+        hidden, rotation = self.embed_tokens.embed(tokens), self.rotary(positions)
+        for index, layer in enumerate(self.layers):
+            inputs = layer.input_layernorm(hidden)
+            shared = remember(memory, index, layer.self_attn.pairs(inputs, rotation))
+            attended = attend(layer.self_attn.query(inputs, rotation)[:, :, None], shared, None, visible)
+            hidden = layer.finish(hidden, attended.squeeze(2))
+        return hidden
+
+    def _output(self, hidden: Tensor) -> Tensor:
+        return self.lm_head.output(self.norm(hidden))

@@ -1,0 +1,67 @@
+"""Small drafters with lively weights, and the two ways of running them."""
+
+import torch
+from tiny import VOCAB_SIZE
+
+from speculator.drafters import FAMILIES
+from speculator.drafters.interface import Entries, Sizes
+
+# Every family as it comes, and each option that takes another path through one.
+VARIANTS = {
+    **{family: (family, {}) for family in FAMILIES},
+    "mlp-untied": ("mlp", {"tables": "random", "tie_weights": False, "scale_input": False}),
+    "eagle3-own-head": ("eagle3", {"tables": "random", "attention_heads": 16}),
+    "dspark": ("dflash", {"previous_token_rank": 4, "confidence_head": True}),
+    "llama-own-tables": ("llama", {"tables": "random", "layers": 3, "width": 24}),
+}
+
+
+def make_drafter(variant, base, **changes):
+    family, options = VARIANTS[variant]
+    sizes = Sizes(**{"depth": 3, "draft_vocab_size": 100, "width": 48, "attention_heads": 2, **options, **changes})
+    return enliven(FAMILIES[family](FAMILIES[family].shape_for(base.config, sizes)), base)
+
+
+@torch.no_grad()
+def enliven(drafter, base):
+    """Initialise it, and move every weight off its start, so that no two can be swapped unnoticed."""
+    torch.manual_seed(0)
+    drafter.vocabulary = torch.randperm(VOCAB_SIZE)[: drafter.shape.draft_vocab_size].sort().values
+    drafter.initialize(base.embedding, base.head.weight[drafter.vocabulary])
+    for parameter in drafter.parameters():
+        parameter.add_(torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.03))
+    return drafter.eval()
+
+
+def random_tokens(*shape, seed=0):
+    return torch.randint(2, VOCAB_SIZE, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def read(base, drafter, tokens, documents=None):
+    documents = torch.zeros_like(tokens) if documents is None else documents
+    return base.read(tokens, documents, documents >= 0, layers=drafter.taps)
+
+
+def entries_at(tokens, positions, depth):
+    positions = torch.as_tensor(positions).expand(len(tokens), -1)
+    fed = (positions[..., None] + 1 + torch.arange(depth)).clamp(max=tokens.shape[1] - 1)
+    return Entries(positions, tokens.gather(1, fed.flatten(1)).view_as(fed))
+
+
+def unrolled_logits(drafter, trace, positions=None, depth=None):
+    """[rows, entries, depth, draft vocabulary], as training computes them."""
+    depth = depth or drafter.shape.depth
+    positions = range(trace.tokens.shape[1] - depth) if positions is None else positions
+    outputs, heads = drafter.unroll(trace, entries_at(trace.tokens, positions, depth)), drafter.heads()
+    return torch.stack([outputs[:, :, d] @ heads[min(d, len(heads) - 1)].T for d in range(depth)], dim=2)
+
+
+def decoded_logits(drafter, memory, tokens, features, paths):
+    """[paths, depth, draft vocabulary], as decoding computes them after `tokens` for paths of drafted tokens."""
+    state = drafter.begin(memory, tokens, features)
+    state = {name: tensor[[0] * len(paths)] for name, tensor in state.items()}
+    logits = [drafter.logits(state["output"], 0)]
+    for depth, fed in enumerate(paths.T, start=1):
+        state = drafter.advance(memory, state, fed, depth)
+        logits.append(drafter.logits(state["output"], depth))
+    return torch.stack(logits, dim=1)
