@@ -82,12 +82,7 @@ class Corpus:
 
     def _open(self, path: Path) -> Shard:
         shard = Shard(path, self.options.col_name, self._delimiters)
-        # Only chat, which has a mask, went through the template.
-        for key, name in {"tokenizer": "tokenizer", **({"template": "chat template"} if shard.masked else {})}.items():
-            if shard.identity.get(key, self._identity[key]) != self._identity[key]:
-                raise UserError(
-                    f"{path} was made with another {name} than this model's. Prepare the data again with this model."
-                )
+        shard.check_made_with(self._identity)
         return shard
 
 

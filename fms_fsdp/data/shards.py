@@ -84,6 +84,12 @@ def token_column(schema: pa.Schema, col_name: str | None) -> str | None:
     return named[0].name if len(named) == 1 and pa.types.is_integer(named[0].type) else None
 
 
+def is_arrow_file(path: Path) -> bool:
+    """Whether the file is in Arrow's file format, which can be read in any order, and not in its stream format."""
+    with path.open("rb") as file:
+        return file.read(6) == b"ARROW1"
+
+
 class Shard:
     """A memory-mapped shard. Ours are read as stored; another program's get `delimiters`, and only tokens."""
 
@@ -117,6 +123,12 @@ class Shard:
 
     def __len__(self) -> int:
         return self._reader.num_record_batches
+
+    def check_made_with(self, identity: dict[str, str]) -> None:
+        # Only chat, which has a mask, went through the template.
+        for key in ("tokenizer", "template") if self.masked else ("tokenizer",):
+            if self.identity.get(key, identity[key]) != identity[key]:
+                raise UserError(f"{self.path} was made with another {key} than this model's. Prepare the data again.")
 
     def read(self, number: int, columns: Sequence[str] = (), start: int = 0, stop: int | None = None) -> Document:
         """Positions `start` to `stop` of one document. Extra columns are views of the file, read when touched."""

@@ -1,0 +1,73 @@
+"""Prompts to evaluate or capture on, from any source that training reads."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fms_fsdp.data.containers import TEXT_SUFFIXES, container
+from fms_fsdp.data.examples import BadRow, Chat, Example, Ids, Text
+from fms_fsdp.data.skips import Skips
+from fms_fsdp.data.sources import read_records, source_files
+from fms_fsdp.data.template import Template
+from fms_fsdp.data.values import as_text
+from fms_fsdp.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A chat that ends with the user's first turn, or token ids."""
+
+    content: Chat | tuple[int, ...]
+    category: str | None = None
+
+    @classmethod
+    def from_text(cls, text: str, category: str | None = None) -> "Prompt":
+        return cls(Chat([{"role": "user", "content": text}]), category)
+
+    @property
+    def text(self) -> str:
+        return self.content.messages[-1]["content"] if isinstance(self.content, Chat) else str(list(self.content))
+
+    def tokens(self, tokenizer: Any, raw: bool = False) -> list[int]:
+        if not isinstance(self.content, Chat):
+            if not all(0 <= token < len(tokenizer) for token in self.content):
+                raise UserError(f"The prompt {self.text[:80]} has ids outside the vocabulary. Give it as text instead.")
+            return list(self.content)
+        try:
+            return tokenizer.encode(as_text(self.text)) if raw else Template(tokenizer).prompt(self.content)
+        except BadRow as fault:
+            raise UserError(f"The prompt {self.text[:80]!r} {fault}. Correct or remove it.") from None
+
+
+def read_prompts(source: str, col_name: str | None = None, limit: int | None = None) -> list[Prompt]:
+    skips = Skips()
+    prompts = list(itertools.islice(_prompts(source, col_name, skips), limit))
+    skips.check(source)
+    if not prompts:
+        raise UserError(f"{source} holds no prompts. Give a file with one on each line, or with a prompt column.")
+    if skips.total:
+        log.warning("Skipped %d of %d rows of %s:\n%s", skips.total, skips.rows, source, skips)
+    return prompts
+
+
+def _prompts(source: str, col_name: str | None, skips: Skips) -> Iterator[Prompt]:
+    for path in source_files(source):
+        for record in read_records(path, col_name or ("prompt" if container(path) in TEXT_SUFFIXES else None)):
+            skips.rows += 1
+            if record.fault:
+                skips.skip(record.where, record.fault)
+            yield from (_prompt(example, record.category) for example in record.examples)
+
+
+def _prompt(example: Example, category: str | None) -> Prompt:
+    if isinstance(example, Text):
+        return Prompt.from_text(example.text, category)
+    if isinstance(example, Ids):
+        first_trained = 0 if example.mask is None else example.mask.argmax()
+        return Prompt(tuple(example.tokens[: first_trained or None].tolist()), category)
+    roles = [message["role"] for message in example.messages]
+    return Prompt(example.before(roles.index("user") + 1), category)
