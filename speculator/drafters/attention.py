@@ -50,8 +50,8 @@ def attend(query: Tensor, shared: Tensor, own: Tensor | None = None, visible: Te
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, width: int) -> Tensor:
-    by_head = (tensor.transpose(1, 2) for tensor in (query.flatten(1, 2), key, value))
-    mixed = F.scaled_dot_product_attention(*by_head, attn_mask=visible[:, None], scale=width**-0.5)
+    query_heads, key, value = (tensor.transpose(1, 2) for tensor in (query.flatten(1, 2), key, value))
+    mixed = F.scaled_dot_product_attention(query_heads, key, value, attn_mask=visible[:, None], scale=width**-0.5)
     return mixed.transpose(1, 2).unflatten(1, query.shape[1:3])
 
 

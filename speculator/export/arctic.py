@@ -1,0 +1,28 @@
+"""Arctic Inference's layout of the MLP speculator: IBM's, under another name and bound to a base architecture."""
+
+from typing import Any
+
+from torch import Tensor
+
+from speculator.drafters.stored import Speculator
+from speculator.export import fms
+from speculator.export.engines import base_architectures, vllm_command
+from speculator.export.source import Fields
+
+FAMILIES = ("mlp",)
+ARCHITECTURE = "ArcticMLPSpeculatorPreTrainedModel"
+
+load = fms.load
+
+
+def contents(speculator: Speculator) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    config, tensors = fms.contents(speculator)
+    return {**config, "architectures": [ARCHITECTURE], "base_model_archs": base_architectures(speculator)}, tensors
+
+
+def command(speculator: Speculator, path: str) -> str:
+    return "ARCTIC_INFERENCE_ENABLED=1 " + vllm_command(speculator, "arctic", path)
+
+
+def recognises(config: Fields) -> bool:
+    return ARCHITECTURE in config.items("architectures", str)

@@ -1,0 +1,109 @@
+"""The formats by name. A new one is a file here and a line below."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fms_fsdp.errors import UserError, suggest
+from fms_fsdp.folders import replacing_folder, write_json
+from speculator.drafters import FAMILIES, family_of
+from speculator.drafters.interface import Drafter
+from speculator.drafters.stored import Speculator, model_card
+from speculator.export import arctic, fms, sglang, speculators, transformers
+from speculator.export.source import Fields, Source, read_config, read_tensors
+
+
+class Format(Protocol):
+    @property
+    def FAMILIES(self) -> tuple[str, ...]: ...
+
+    def contents(self, speculator: Speculator) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Its config.json and its tensors."""
+
+    def command(self, speculator: Speculator, path: str) -> str: ...
+
+    def recognises(self, config: Fields) -> bool: ...
+
+    def load(self, source: Source) -> Drafter: ...
+
+
+# A folder is read by the first that recognises it.
+BY_NAME: dict[str, Format] = {
+    "fms": fms,
+    "arctic": arctic,
+    "speculators": speculators,
+    "sglang": sglang,
+    "transformers": transformers,
+}
+FORMATS = {family: tuple(name for name in BY_NAME if family in BY_NAME[name].FAMILIES) for family in FAMILIES}
+FILES = {"config.json", "model.safetensors", "README.md"}
+METADATA = {"format": "pt", "exported_by": "speculator"}
+
+
+def export(speculator: Speculator, format: str, output: Path) -> None:
+    config, tensors = _format_for(speculator, format).contents(speculator)
+    tensors = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
+    try:
+        if output.exists() and not _is_replaceable(output):
+            raise UserError(f"{output} exists, and holds more than an earlier export. Move it, or choose another path.")
+        with replacing_folder(output) as partial:
+            save_file(tensors, partial / "model.safetensors", METADATA)
+            write_json(partial / "config.json", config)
+            card = model_card(speculator, "# In this folder:\n" + serving_command(speculator, format, "."))
+            (partial / "README.md").write_text(card, encoding="utf-8")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {output} ({error}). Choose a writable path with enough space.") from None
+
+
+def serving_command(speculator: Speculator, format: str, path: Path | str) -> str:
+    return _format_for(speculator, format).command(speculator, str(path))
+
+
+def load_exported(path: Path, base_tables: Callable[[], tuple[Tensor, Tensor]], base_config: Any) -> Drafter:
+    """The drafter in a folder of any format, on the CPU. `base_tables` gives the base model's embedding and head."""
+    config = read_config(path)
+    config.expect("quantization_config")
+    for format in BY_NAME.values():
+        if format.recognises(config):
+            return format.load(Source(path, config, read_tensors(path), functools.cache(base_tables), base_config))
+    raise UserError(
+        f"{path} holds {config.get('architectures', 'a model of no stated architecture')}, which is no speculator that "
+        f"this release reads. Give a folder in one of the formats {', '.join(BY_NAME)}."
+    )
+
+
+def exported_base_name(path: Path) -> str | None:
+    """The base model that an export names, if it names one."""
+    config = read_config(path)
+    name = speculators.base_name(config) or config.get("base_model_name_or_path")
+    return name if isinstance(name, str) and name else None
+
+
+def _format_for(speculator: Speculator, name: str) -> Format:
+    family = family_of(speculator.drafter)
+    if name in FORMATS[family]:
+        return BY_NAME[name]
+    if name in BY_NAME:
+        fault = f"The format {name} holds {' and '.join(BY_NAME[name].FAMILIES)} drafters, and this is {family}."
+    else:
+        fault = f"There is no format {name}.{suggest(name, BY_NAME)}"
+    raise UserError(f"{fault} For {family}, use {' or '.join(f'--format={name}' for name in FORMATS[family])}.")
+
+
+def _is_replaceable(folder: Path) -> bool:
+    """Whether it is an empty folder, or an earlier export with nothing added."""
+    if not folder.is_dir():
+        return False
+    names = {entry.name for entry in folder.iterdir()}
+    if names != FILES:
+        return not names
+    try:
+        with safe_open(folder / "model.safetensors", "pt") as weights:
+            return weights.metadata() == METADATA
+    except SafetensorError:
+        return False

@@ -1,0 +1,65 @@
+"""The small Llama as an ordinary transformers model, for assisted generation and engines that take a draft model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speculator.drafters.interface import Drafter
+from speculator.drafters.llama import Llama, LlamaShape
+from speculator.drafters.stored import Speculator
+from speculator.export.layers import layer_config, read_layers
+from speculator.export.source import MOST_STEPS, Fields, Source
+from speculator.export.vocabulary import whole_head
+
+FAMILIES = ("llama",)
+ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+PROGRAM = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+base, draft = {base!r}, {draft!r}
+tokenizer = AutoTokenizer.from_pretrained(base)
+model = AutoModelForCausalLM.from_pretrained(base)
+assistant = AutoModelForCausalLM.from_pretrained(draft, dtype=model.dtype)
+prompt = tokenizer("The sky is blue because", return_tensors="pt")
+print(tokenizer.decode(model.generate(**prompt, assistant_model=assistant, max_new_tokens=64)[0]))
+"""
+
+
+def contents(speculator: Speculator) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    drafter: Any = speculator.drafter
+    layers = layer_config(speculator)
+    config = {
+        "architectures": [ARCHITECTURES[layers["model_type"]]],
+        "base_model_name_or_path": speculator.base_name,
+        "speculative_tokens": drafter.shape.depth,
+        "dtype": "float32",
+        **layers,
+    }
+    tensors = {_their_name(name): x for name, x in drafter.state_dict().items() if name.endswith(".weight")}
+    tensors[EMBEDDING] = drafter.embed_tokens.multiplied_out()
+    tensors[HEAD] = whole_head(drafter, drafter.lm_head.multiplied_out())
+    return config, tensors
+
+
+def command(speculator: Speculator, path: str) -> str:
+    return f"python - <<'END'{PROGRAM.format(base=speculator.base_name, draft=path)}END"
+
+
+def recognises(config: Fields) -> bool:
+    return bool(set(config.items("architectures", str)) & set(ARCHITECTURES.values()))
+
+
+def load(source: Source) -> Drafter:
+    depth = source.config.count("speculative_tokens", Llama.default_depth, most=MOST_STEPS)
+    shape = LlamaShape(depth=depth, **read_layers(source, source.config))
+    if source.config.flag("tie_word_embeddings", False) and EMBEDDING in source.tensors:
+        source.tensors.setdefault(HEAD, source.tensors[EMBEDDING])
+    # Old checkpoints hold RoPE's frequencies, which follow from the config.
+    for name in [name for name in source.tensors if name.endswith("rotary_emb.inv_freq")]:
+        del source.tensors[name]
+    return source.build(Llama, shape, torch.arange(shape.vocab_size), _their_name)
+
+
+def _their_name(name: str) -> str:
+    return name if name == HEAD else f"model.{name}"
