@@ -41,8 +41,9 @@ class Chat:
     def before(self, turn: int | None) -> "Chat":
         return Chat(self.messages[:turn], self.tools)
 
-    def with_answer(self, turn: int, content: str) -> "Chat":
-        return Chat([*self.messages[:turn], answer(content), *self.messages[turn + 1 :]], self.tools)
+    def answered(self, content: str) -> "Chat":
+        waiting = self.unanswered
+        return Chat([answer(content) if turn == waiting else m for turn, m in enumerate(self.messages)], self.tools)
 
     def without_answers(self) -> "Chat":
         """Calls of tools stay, since the results that follow them would make no sense after another answer."""

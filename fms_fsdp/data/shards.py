@@ -90,6 +90,24 @@ def is_arrow_file(path: Path) -> bool:
         return file.read(6) == b"ARROW1"
 
 
+def is_shard(path: Path, col_name: str | None) -> bool:
+    """Whether the stream can read the file as it is."""
+    if path.suffix != ".arrow":
+        return False
+    try:
+        if not is_arrow_file(path):
+            return False
+        with pa.memory_map(str(path)) as file:
+            schema = pa.ipc.open_file(file).schema
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(path, error) from None
+    return f"{_PREFIX}format_version".encode() in (schema.metadata or {}) or bool(token_column(schema, col_name))
+
+
+def damaged(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is truncated, damaged or unreadable ({error}). Copy or make it again, or remove it.")
+
+
 class Shard:
     """A memory-mapped shard. Ours are read as stored; another program's get `delimiters`, and only tokens."""
 
@@ -100,7 +118,7 @@ class Shard:
             with pa.memory_map(str(path)) as file:
                 self._reader = pa.ipc.open_file(file.read_buffer())
         except (OSError, pa.ArrowException) as error:
-            raise self._damaged(error) from None
+            raise damaged(self.path, error) from None
         schema = self._reader.schema
         metadata = {
             key.decode(errors="replace"): value.decode(errors="replace")
@@ -137,7 +155,7 @@ class Shard:
             batch.validate()
             tokens = batch.column(self._tokens).to_numpy()
         except (OSError, pa.ArrowException) as error:
-            raise self._damaged(error) from None
+            raise damaged(self.path, error) from None
         if self._delimiters:
             return {"tokens": self._delimiters.apply(tokens, start, stop)}
         document = {"tokens": tokens[start:stop].astype(np.int64)}
@@ -149,9 +167,6 @@ class Shard:
             column = batch.column(name)
             document[name] = column.flatten().to_numpy().reshape(-1, column.type.list_size)[start:stop]
         return document
-
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(f"{self.path} is truncated or damaged ({error}). Copy it again, make it again, or remove it.")
 
 
 def read_shard(path: Path, columns: Sequence[str] = ()) -> Iterator[Document]:

@@ -5,8 +5,8 @@ for it ends, and ends where the chat up to it does.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from fms_fsdp.data.examples import BadRow, Chat, Message, answer
@@ -67,7 +67,7 @@ class Template:
         if text.startswith(prompt):
             return text, len(prompt)
         # A prompt can open a reasoning block that the template removes from every finished turn.
-        start = len(commonprefix([text, self._render([*history, answer("\N{OBJECT REPLACEMENT CHARACTER}")], tools)]))
+        start = shared_length(text, self._render([*history, answer("\N{OBJECT REPLACEMENT CHARACTER}")], tools))
         opening, content = prompt[start:].strip(), message["content"].lstrip()
         if opening and prompt.startswith(text[:start]) and content.startswith(opening):
             return prompt + content.removeprefix(opening).lstrip() + self._closing, len(prompt)
@@ -108,6 +108,11 @@ class Template:
             return self._render(list(messages))
         except BadRow:
             return ""
+
+
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of the prefix that both have."""
+    return next((n for n, pair in enumerate(zip(one, other)) if pair[0] != pair[1]), min(len(one), len(other)))
 
 
 def _reasoning(text: str) -> dict[str, str]:

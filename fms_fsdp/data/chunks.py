@@ -1,0 +1,116 @@
+"""The unit of preparing: as many rows as make one shard, or one batch of prompts for the model."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from fms_fsdp.data.answering import BATCH_SIZE, Answering, Dialogue
+from fms_fsdp.data.encoding import Encoder
+from fms_fsdp.data.examples import BadRow, Chat, Example, Ids, Text
+from fms_fsdp.data.shards import Document
+from fms_fsdp.data.sources import Record
+from fms_fsdp.data.summary import Summary, marked
+
+CHUNK_ROWS = 16_384
+CHUNK_CHARACTERS = 16 << 20
+# The tokenizer's results take a hundred bytes for each token, so it gets far less than a chunk at once.
+BATCH_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Chunk:
+    number: int
+    records: list[Record]
+
+
+def make_chunks(records: Iterable[Record]) -> Iterator[Chunk]:
+    """The cuts follow from the data alone, so that any number of ranks can resume the work of any other."""
+    chunk, size, prompts = Chunk(0, []), 0, 0
+    for record in _one_example_each(records):
+        chunk.records.append(record)
+        for example in record.examples:
+            size += _size(example)
+            prompts += isinstance(example, Chat) and example.unanswered is not None
+        if size >= CHUNK_CHARACTERS or prompts == BATCH_SIZE or len(chunk.records) == CHUNK_ROWS:
+            yield chunk
+            chunk, size, prompts = Chunk(chunk.number + 1, []), 0, 0
+    if chunk.records:
+        yield chunk
+
+
+def _one_example_each(records: Iterable[Record]) -> Iterator[Record]:
+    for record in records:
+        if len(record.examples) > 1:
+            yield from (dataclasses.replace(record, examples=[example]) for example in record.examples)
+        else:
+            yield record
+
+
+def _size(example: Example) -> int:
+    if isinstance(example, Chat):
+        return sum(len(message["content"] or "") for message in example.messages)
+    return len(example.text) if isinstance(example, Text) else 4 * len(example.tokens)
+
+
+def convert(chunk: Chunk, answering: Answering) -> tuple[list[Document], Summary]:
+    """A chunk's documents, in the order of its rows. Every rank calls this together, if only with an empty chunk."""
+    summary = Summary()
+    summary.skips.rows = len(chunk.records)
+    summary.empty = sum(not record.examples and not record.fault for record in chunk.records)
+    made = [own for batch in _batches(chunk.records) for own in _encode(batch, answering.encoder, summary)]
+    dialogues = [
+        Dialogue(record.where, example, own)
+        for record, own in made
+        for example in record.examples
+        if isinstance(example, Chat) and example.unanswered is not None
+    ]
+    answering.complete(dialogues, chunk.number * BATCH_SIZE, summary)
+
+    whole, limit = [document for _, own in made for document in own], answering.context_length
+    documents = [
+        {name: values[start : start + limit] for name, values in document.items()}
+        for document in whole
+        for start in range(0, len(document["tokens"]), limit)
+    ]
+    summary.empty += sum(not len(document["tokens"]) for document in whole)
+    summary.split = sum(len(document["tokens"]) > limit for document in whole)
+    summary.documents = len(documents)
+    summary.tokens = sum(len(document["tokens"]) for document in documents)
+    summary.trained_tokens = sum(int(d["mask"].sum()) if "mask" in d else len(d["tokens"]) for d in documents)
+    if documents:
+        summary.sample = marked(next(d for d in whole if len(d["tokens"])), answering.encoder.tokenizer)
+    return documents, summary
+
+
+def _batches(records: list[Record]) -> Iterator[list[Record]]:
+    start = size = 0
+    for stop, record in enumerate(records, 1):
+        size += sum(map(_size, record.examples))
+        if size >= BATCH_CHARACTERS or stop == len(records):
+            yield records[start:stop]
+            start, size = stop, 0
+
+
+def _encode(records: list[Record], encoder: Encoder, summary: Summary) -> list[tuple[Record, list[Document]]]:
+    """Each usable record with the documents of what it already holds."""
+    made, texts, renderings = [], [], []
+    for record in records:
+        own: list[Document] = []
+        try:
+            if record.fault:
+                raise record.fault
+            for example in record.examples:
+                if isinstance(example, Ids):
+                    own.append(encoder.ids(example))
+                elif isinstance(example, Text):
+                    texts.append((own, example.text))
+                else:
+                    renderings += [(own, r) for r in encoder.template.renderings(example.before(example.unanswered))]
+        except BadRow as fault:
+            summary.skips.skip(record.where, fault)
+        else:
+            made.append((record, own))
+    documents = encoder.texts([text for _, text in texts]) + encoder.chats([chat for _, chat in renderings])
+    for (own, _), document in zip(texts + renderings, documents):
+        own.append(document)
+    return made

@@ -1,0 +1,189 @@
+"""Turning any source into shards: over all ranks, resumably, and only when it has not been done already."""
+
+import dataclasses
+import hashlib
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from fms_fsdp.data.answering import Answerer, Answering
+from fms_fsdp.data.chunks import Chunk, convert, make_chunks
+from fms_fsdp.data.containers import TEXT_SUFFIXES, container, lists_prompts
+from fms_fsdp.data.delimiters import Delimiters
+from fms_fsdp.data.destination import Destination
+from fms_fsdp.data.encoding import Encoder
+from fms_fsdp.data.examples import Chat, Ids
+from fms_fsdp.data.files import dataset_sources
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.selection import check_source, holds_shards, input_files
+from fms_fsdp.data.shards import damaged, digest, tokenizer_identity
+from fms_fsdp.data.sources import Record, read_records
+from fms_fsdp.data.summary import Summary
+from fms_fsdp.errors import UserError
+from fms_fsdp.mesh import World
+
+__all__ = ["Answerer", "Summary", "check_source", "ensure_shards", "prepare"]
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+# A run of bad rows at the top of a large file says little about the rest.
+ROWS_BEFORE_JUDGING = 1000
+
+
+def ensure_shards(
+    options: DataOptions,
+    output: Path,
+    tokenizer: Any,
+    *,
+    regenerate: bool = False,
+    answer: Answerer,
+    answerer_identity: str,
+    context_length: int,
+    world: World,
+) -> DataOptions:
+    """Options that name shards: these, or the same pointed at what is prepared under `output`. All ranks call it."""
+    sources = dataset_sources(options)
+    ready = _on_leader(world, lambda: [holds_shards(source, options) for source in sources])
+    if regenerate and any(ready):
+        raise UserError(
+            f"--regenerate needs chats as text, and {sources[ready.index(True)]} holds shards. "
+            "Leave the flag out, or name the data that the shards were made from."
+        )
+    if all(ready):
+        return options
+    answering = Answering(answer, Encoder(tokenizer, Delimiters.of(options, tokenizer)), context_length, world)
+    names = tuple(re.sub(r"[^\w=]+", "-", f"{number}-{name}")[:60] for number, name in enumerate(options.datasets))
+    _on_leader(world, lambda: _link(output, {name: path for name, path, ok in zip(names, sources, ready) if ok}))
+    for source, folder, is_ready in zip(sources, [output / name for name in names] or [output], ready):
+        if not is_ready:
+            own = dataclasses.replace(options, data_path=source)
+            summary = _prepare(own, folder, answering, regenerate, answerer_identity)
+            if world.leader:
+                log.info("%s: %s", source, summary)
+    return dataclasses.replace(options, data_path=str(output), datasets=names, file_type="arrow")
+
+
+def prepare(
+    source: str,
+    output: Path,
+    tokenizer: Any,
+    *,
+    col_name: str | None = None,
+    regenerate: bool = False,
+    answer: Answerer,
+    answerer_identity: str,
+    context_length: int,
+    world: World,
+) -> Summary:
+    """Writes `output/shards`. All ranks call it, and all get the summary."""
+    options = DataOptions(source, col_name=col_name)
+    answering = Answering(answer, Encoder(tokenizer, Delimiters.of(options, tokenizer)), context_length, world)
+    return _prepare(options, output, answering, regenerate, answerer_identity)
+
+
+def _prepare(options: DataOptions, output: Path, answering: Answering, regenerate: bool, answerer: str) -> Summary:
+    world, source, tokenizer = answering.world, options.data_path, answering.encoder.tokenizer
+    identity = tokenizer_identity(tokenizer)
+    files = _on_leader(world, lambda: input_files(options, output, identity))
+    texts = [path for path in files if container(path) in TEXT_SUFFIXES and not lists_prompts(path, options.col_name)]
+    recipe = {
+        **identity,
+        "source": _on_leader(world, lambda: digest([_checksum(path) for path in files])),
+        "settings": digest(
+            [options.col_name, regenerate, answering.context_length, Delimiters.of(options, tokenizer), len(texts)]
+        ),
+        "answerer": answerer,
+    }
+    destination = Destination(output)
+    _on_leader(world, destination.claim)
+    try:
+        if finished := _on_leader(world, lambda: destination.finished(recipe)):
+            return finished
+        done = _on_leader(world, lambda: destination.resume(recipe))
+        summary = Summary(text_files=len(texts))
+        for number in sorted(done):
+            summary.add(done[number])
+        chunks = make_chunks(_records(files, options.col_name, regenerate, len(tokenizer)))
+        with tqdm(desc="Preparing", unit="row", delay=2, leave=False, disable=None if world.leader else True) as bar:
+            for chunk in _deal((chunk for chunk in chunks if chunk.number not in done), world):
+                documents, own = convert(chunk, answering)
+                if chunk.records:
+                    destination.store(chunk.number, documents, identity, own)
+                for part in world.gather(own):
+                    summary.add(part)
+                bar.update(summary.skips.rows - bar.n)
+                if summary.skips.rows >= ROWS_BEFORE_JUDGING:
+                    summary.skips.check(source)
+        summary.skips.check(source)
+        if not summary.trained_tokens:
+            raise UserError(f"{source} has no row with anything to train on. Check the file, and --col_name.")
+        _on_leader(world, lambda: destination.publish(recipe, summary))
+        return summary
+    finally:
+        destination.release()
+
+
+def _deal(chunks: Iterator[Chunk], world: World) -> Iterator[Chunk]:
+    """This rank's chunk of each round; an empty one if the last round does not reach it."""
+    while True:
+        own, dealt = Chunk(0, []), 0
+        for dealt, chunk in enumerate(itertools.islice(chunks, world.size), 1):
+            if dealt == world.rank + 1:
+                own = chunk
+        if not dealt:
+            return
+        yield own
+
+
+def _records(files: list[Path], col_name: str | None, regenerate: bool, vocab_size: int) -> Iterator[Record]:
+    for path in files:
+        # Asking for new answers to a named column of text can only mean that it holds prompts.
+        for record in read_records(path, col_name, text_is_prompt=regenerate and bool(col_name)):
+            for example in record.examples:
+                if isinstance(example, Ids) and not 0 <= example.tokens.min() <= example.tokens.max() < vocab_size:
+                    raise UserError(
+                        f"{record.where}, holds ids from {example.tokens.min()} to {example.tokens.max()}, outside "
+                        f"the vocabulary of {vocab_size}. Tokenize the data with this model's tokenizer."
+                    )
+            if regenerate:
+                examples = [e.without_answers() if isinstance(e, Chat) else e for e in record.examples]
+                record = dataclasses.replace(record, examples=examples)
+            yield record
+
+
+def _link(output: Path, sources: dict[str, str]) -> None:
+    """Data sets that are shards already join the prepared ones as links."""
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        for stale in filter(Path.is_symlink, output.glob("[0-9]*-*")):
+            stale.unlink()
+        for name, source in sources.items():
+            (output / name).symlink_to(Path(source).expanduser().absolute())
+    except OSError as error:
+        raise UserError(f"{output} cannot be filled ({error}). Name another folder.") from None
+
+
+def _checksum(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return container(path) + hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise damaged(path, error) from None
+
+
+def _on_leader(world: World, action: Callable[[], T]) -> T:
+    """The leader's result on every rank, or its refusal, so that no rank is left waiting."""
+    result: Any = None
+    try:
+        result = action() if world.leader else None
+    except UserError as error:
+        result = error
+    result = world.from_leader(result)
+    if isinstance(result, UserError):
+        raise result
+    return result
