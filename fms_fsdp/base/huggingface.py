@@ -1,17 +1,20 @@
 """The frozen model through transformers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GenerationConfig
+from transformers import Cache, GenerationConfig, PreTrainedModel
 
 from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.kernels import GROUPED_ATTENTION, PackedLinear, Packing, can_pack
 from fms_fsdp.base.model import BaseModel, Head, Layout
 from fms_fsdp.base.pretrained import find_end_tokens
+from fms_fsdp.errors import UserError
+from fms_fsdp.mesh import fast_dtype
 
 
 class CacheAdapter(Cache):
@@ -30,19 +33,29 @@ class CacheAdapter(Cache):
 
 def decoder_of(model: Any) -> Any:
     """The model without its head."""
-    return model.get_decoder() if model.get_decoder() is not model else model.base_model
+    inner = (model.get_decoder(), model.base_model, getattr(model, "model", None))
+    return next(part for part in inner if part is not model and isinstance(part, PreTrainedModel))
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
-    layers = model.config.get_text_config(decoder=True).num_hidden_layers
+    layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
     lists = (module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList))
-    return list(next(modules for modules in lists if len(modules) == layers))
+    blocks = next((list(modules) for modules in lists if len(modules) == layers), None)
+    if blocks is None:
+        raise UserError(f"{model.name_or_path} is not one stack of blocks. Use a model of another architecture.")
+    return blocks
 
 
 def head_of(config: Any, weight: Tensor, bias: Tensor | None = None) -> Head:
     """Granite divides its logits, Cohere multiplies them and Gemma caps them."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     return Head(weight, bias, scale, getattr(config, "final_logit_softcapping", None))
+
+
+def packs(layout: Layout, dtype: torch.dtype) -> bool:
+    """Whether the linear layers get packed weights, which the CPU has kernels for only in the types it is fast at."""
+    device = layout.world.device
+    return can_pack(device) and not layout.lockstep and dtype in (torch.float32, fast_dtype(device))
 
 
 class TransformersModel(BaseModel):
@@ -66,7 +79,7 @@ class TransformersModel(BaseModel):
             and not getattr(self.config, "attn_logit_softcapping", None)
         )
         self.config._attn_implementation = GROUPED_ATTENTION if self._grouped else self._stock_attention
-        packed = can_pack(self.device) and not layout.lockstep
+        packed = packs(layout, self.embedding.dtype)
         self._packing = Packing(self.decoder if packed else nn.Identity())
         self._products: Callable[[Tensor], Tensor] = (
             PackedLinear(self.head.weight, self.head.bias) if packed else output
@@ -112,12 +125,22 @@ class TransformersModel(BaseModel):
         # The model's own generation config may ask for penalties, which plain decoding does not apply.
         self.model.generation_config = GenerationConfig(eos_token_id=sorted(self.end_tokens) or None, pad_token_id=0)
         tokens = torch.tensor([prompt], device=self.device)
+        with self._as_stock():
+            output = self.model.generate(
+                tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=max_new_tokens, **sampling
+            )
+        return output[0, len(prompt) :].tolist()
+
+    def stock_logits(self, tokens: Tensor) -> Tensor:
+        """The logits of transformers' own plain pass."""
+        with self._as_stock():
+            return self.model(input_ids=tokens, use_cache=False).logits
+
+    @contextmanager
+    def _as_stock(self) -> Iterator[None]:
         ours, self.config._attn_implementation = self.config._attn_implementation, self._stock_attention
         try:
             with self._packing.suspended():
-                output = self.model.generate(
-                    tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=max_new_tokens, **sampling
-                )
+                yield
         finally:
             self.config._attn_implementation = ours
-        return output[0, len(prompt) :].tolist()

@@ -1,21 +1,77 @@
 """From options to a frozen model that is ready to run."""
 
-from transformers import AutoModelForCausalLM
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
-from fms_fsdp.base.huggingface import TransformersModel
-from fms_fsdp.base.model import BaseModel, Layout
+import torch
+
+from fms_fsdp.base.huggingface import TransformersModel, blocks_of, decoder_of
+from fms_fsdp.base.layout import check_layout
+from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.options import BaseOptions
-from fms_fsdp.base.pretrained import canonical_name, explaining, load_config, load_tokenizer
+from fms_fsdp.base.pretrained import (
+    canonical_name,
+    empty_model,
+    find_end_tokens,
+    load_config,
+    load_model,
+    load_tokenizer,
+)
+from fms_fsdp.base.probe import probe
+from fms_fsdp.base.sharding import distribute
+from fms_fsdp.base.tensor_parallel import block_plan, split_block
+from fms_fsdp.base.trace import FINAL
+from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import DTYPES, World, fast_dtype
+
+__all__ = ["check_layout", "load_base"]
 
 
 def load_base(options: BaseOptions, world: World) -> BaseModel:
+    """Every rank calls this together."""
     name = canonical_name(options.model_path)
-    load_config(name, options.trust_remote_code)
+    config = load_config(name, options.trust_remote_code)
+    check_layout(options, config, world.size, world.ranks_per_node)
+    if options.model_arch and not find_spec("fms"):
+        raise UserError(
+            "--model_arch loads through ibm-fms, which is not installed. Run `pip install 'speculator[fms]'` (it "
+            "needs Python below 3.13), or leave out --model_arch to load through transformers."
+        )
+    if options.base_dtype and options.base_dtype not in DTYPES:
+        raise UserError(f"There is no --base_dtype={options.base_dtype}. Use fp32, bf16 or fp16.")
     tokenizer = load_tokenizer(options.tokenizer_path or name, options.trust_remote_code)
     dtype = DTYPES[options.base_dtype] if options.base_dtype else fast_dtype(world.device)
-    with explaining(name):
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=options.trust_remote_code
-        )
-    return TransformersModel(name, model.to(world.device), tokenizer, Layout(world))
+    backend = _through_fms if options.model_arch else _through_transformers
+    return backend(name, tokenizer, dtype, options, world)
+
+
+def _stock_model(name: str, dtype: torch.dtype, options: BaseOptions, world: World) -> Any:
+    read = load_model if world.leader or not options.low_cpu_fsdp else empty_model
+    model = read(name, dtype, options.trust_remote_code)
+    # This also waits for the slowest reader on the host, where no watchdog of a GPU collective runs out.
+    model.generation_config = world.from_leader(model.generation_config)
+    return model
+
+
+def _through_transformers(
+    name: str, tokenizer: Any, dtype: torch.dtype, options: BaseOptions, world: World
+) -> BaseModel:
+    model = _stock_model(name, dtype, options, world)
+    split = partial(split_block, plan=block_plan(model.config.get_text_config(decoder=True)))
+    layout = distribute(model, decoder_of(model), blocks_of(model), split, options, world)
+    base = TransformersModel(name, model, tokenizer, layout)
+    probe(base, base.stock_logits)
+    return base
+
+
+def _through_fms(name: str, tokenizer: Any, dtype: torch.dtype, options: BaseOptions, world: World) -> BaseModel:
+    from fms_fsdp.base import ibm_fms
+
+    model = _stock_model(name, dtype, options, world)
+    config, end_tokens = model.config, find_end_tokens(model.generation_config, tokenizer)
+    model = ibm_fms.convert(model, str(options.model_arch))  # the same name, so that the stock model is freed
+    layout = distribute(model, model.base_model, model.base_model.layers, ibm_fms.split_block, options, world)
+    base = ibm_fms.FmsModel(name, model, config, tokenizer, end_tokens, layout)
+    probe(base, lambda tokens: base.head(base.run(tokens, torch.arange(tokens.shape[1])[None])[FINAL]))
+    return base

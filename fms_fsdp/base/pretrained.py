@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, LlamaTokenizer
+from sentencepiece import SentencePieceProcessor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
 from fms_fsdp.errors import UserError
 
@@ -32,7 +35,7 @@ def explaining(name: str) -> Iterator[None]:
     """Turn a failure to load `name` into a message with its cure."""
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause: BaseException | None = error
         while cause is not None:
             for kind, cure in CURES.items():
@@ -40,6 +43,8 @@ def explaining(name: str) -> Iterator[None]:
                     raise UserError(f"Cannot load {name}. {cure}") from None
             cause = cause.__cause__ or cause.__context__
         cure = " Add --trust_remote_code if you trust its code." if "trust_remote_code" in str(error) else ""
+        if "tiktoken" in str(error):  # transformers' last resort, after it failed to convert a SentencePiece file
+            cure = " If it is a SentencePiece tokenizer, run `pip install protobuf` instead."
         raise UserError(f"Cannot load {name}: {str(error).strip().splitlines()[0]}{cure}") from None
 
 
@@ -59,18 +64,77 @@ def load_config(name: str, trust_remote_code: bool = False) -> Any:
             f"{name} has recurrent layers or other layers that are not plain attention, so a tree of drafts cannot be "
             "verified on it in one pass. Use a model whose layers are all attention."
         )
+    if config.model_type in ("bloom", "mpt") or getattr(config, "alibi", False) or _has_fixed_windows(config):
+        raise UserError(
+            f"{name} measures distance by a token's place in the cache (ALiBi, or a fixed local mask), so a tree of "
+            "drafts cannot be verified on it. Use a model with rotary or learned positions."
+        )
+    if getattr(config, "word_embed_proj_dim", None) not in (None, getattr(config, "hidden_size", None)):
+        raise UserError(f"{name}'s embeddings are narrower than its hidden states. Use a model where they are as wide.")
     return config
+
+
+def _has_fixed_windows(config: Any) -> bool:
+    return "local" in (getattr(config, "attention_layers", None) or ())
+
+
+def load_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """The model on the host, with every weight from its checkpoint."""
+    with explaining(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if random := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+        raise UserError(
+            f"The checkpoint of {name} lacks {len(random)} of the weights that its config.json describes, or has them "
+            f"in another shape: {', '.join(random[:3])}. Download it again, or give the complete causal model."
+        )
+    return model
+
+
+def empty_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """The model on the meta device: its shapes, and no weights."""
+    with explaining(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """A tokenizer from a hub name, a folder, or a SentencePiece file."""
     path = Path(name)
+    if path.is_file():
+        return load_tokenizer(str(path.parent), trust_remote_code) if path.suffix == ".json" else SentencePiece(path)
+    if (path / "tokenizer.model").exists() and not any(path.glob("tokenizer*.json")):
+        return SentencePiece(path / "tokenizer.model")
     with explaining(f"the tokenizer of {name}"):
-        if path.is_file():
-            return LlamaTokenizer.from_pretrained(path.parent, vocab_file=str(path), add_bos_token=True)
-        if (path / "tokenizer.model").exists() and not (path / "tokenizer_config.json").exists():
-            return load_tokenizer(str(path / "tokenizer.model"))
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+class SentencePiece(SentencePieceBackend):
+    """A bare tokenizer.model, run by SentencePiece itself: a conversion would assume Llama's settings."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            model = SentencePieceProcessor(str(path))
+        except (OSError, RuntimeError):
+            raise UserError(f"{path} is not a SentencePiece model. Give the folder of the tokenizer instead.") from None
+        ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
+        special = {role: model.id_to_piece(token) for role, token in ids.items() if token >= 0}
+        pattern = "bos" if "bos_token" in special else "none"
+        super().__init__(vocab_file=str(path), special_tokens_pattern=pattern, **special)
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return self.sp_model.decode_pieces([token for token in tokens if token])
+
+    def _convert_id_to_token(self, index: int) -> str:
+        """A model's vocabulary may be padded beyond its tokenizer's."""
+        return self.sp_model.id_to_piece(index) if index < self.vocab_size else ""
 
 
 def find_end_tokens(generation_config: Any, tokenizer: Any) -> frozenset[int]:
