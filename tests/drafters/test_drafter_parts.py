@@ -1,0 +1,125 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from drafters.drafting import VARIANTS, entries_at, make_drafter, random_tokens, read, unrolled_logits
+from tiny import tiny_base
+
+from fms_fsdp.errors import UserError
+from speculator.drafters import FAMILIES
+from speculator.drafters.attention import attend
+from speculator.drafters.dflash import dflash_taps
+from speculator.drafters.eagle3 import eagle3_taps
+from speculator.drafters.interface import Sizes
+
+
+def attend_path_by_path(query, shared, own, visible):
+    """The textbook formula, on each path's own list of keys."""
+    mixed = []
+    for row, path in torch.cartesian_prod(torch.arange(len(query)), torch.arange(query.shape[1])):
+        pairs = torch.cat([shared[row][visible[row, path]], own[row, path]])
+        key, value = pairs.repeat_interleave(query.shape[3] // pairs.shape[1], dim=1).chunk(2, dim=-1)
+        scores = torch.einsum("shd,khd->shk", query[row, path], key) / query.shape[-1] ** 0.5
+        mixed.append(torch.einsum("shk,khd->shd", scores.softmax(-1), value).flatten(1))
+    return torch.stack(mixed).unflatten(0, query.shape[:2])
+
+
+def attention_inputs(own_keys):
+    torch.manual_seed(0)
+    shapes = (2, 5, 3, 4, 8), (2, 11, 2, 16), (2, 5, own_keys, 2, 16)
+    return [(torch.randn(shape) * 2).requires_grad_() for shape in shapes]
+
+
+@pytest.mark.parametrize("own_keys", [0, 1, 3])
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_has_the_values_and_gradients_of_the_textbook(own_keys, masked):
+    query, shared, own = inputs = attention_inputs(own_keys)
+    visible = (torch.rand(2, 5, 11) < 0.6) | (not masked)
+    ours = attend(query, shared, own if own_keys else None, visible if masked else None)
+    expected = attend_path_by_path(*inputs, visible)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    direction, used = torch.randn_like(ours), inputs[: 2 + bool(own_keys)]
+    gradients = (torch.autograd.grad(output, used, direction) for output in (ours, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_attention_holds_up_in_bfloat16():
+    inputs, visible = [x.bfloat16() for x in attention_inputs(3)], torch.rand(2, 5, 11) < 0.6
+    expected = attend_path_by_path(*(x.float() for x in inputs), visible)
+    assert (attend(*inputs, visible) - expected).std() < 0.015 * expected.std()
+
+
+@pytest.mark.parametrize("family", ["eagle3", "dflash"])
+def test_what_training_keeps_grows_no_faster_than_depth(family):
+    def kept(depth):
+        base, tokens, sizes = tiny_base(), random_tokens(1, 500), {}
+        drafter = make_drafter(family, base, depth=depth)
+        trace = read(base, drafter, tokens)
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            drafter.unroll(trace, entries_at(tokens, range(500), depth))
+        return sum(sizes.values())
+
+    # Keys laid side by side would take over ten times as much.
+    assert kept(8) < 5.5 * kept(2)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_it_learns_a_short_text_by_heart(variant):
+    base = tiny_base()
+    drafter = make_drafter(variant, base).train()
+    labels = torch.randint(100, (1, 14), generator=torch.Generator().manual_seed(0))
+    trace, targets = read(base, drafter, drafter.vocabulary[labels]), labels[:, 2:].unfold(1, 3, 1)
+    optimizer = torch.optim.Adam(drafter.parameters(), lr=1e-2)
+    for _ in range(40):
+        logits = unrolled_logits(drafter, trace, range(10))
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits.flatten(0, 2), targets.flatten()).backward()
+        optimizer.step()
+    assert (logits.argmax(-1) == targets).float().mean() > 0.8
+
+
+def test_the_confidence_head_learns_acceptance_and_leaves_the_drafts_alone():
+    drafter = make_drafter("dspark", tiny_base())
+    outputs, acceptance = torch.randn(8, 36, requires_grad=True), torch.linspace(0.1, 0.9, 8)
+    optimizer = torch.optim.Adam(drafter.parameters(), lr=2e-2)
+    for _ in range(200):
+        optimizer.zero_grad()
+        drafter.extra_loss(outputs, acceptance).backward()
+        optimizer.step()
+    torch.testing.assert_close(drafter.confidence(outputs).sigmoid()[:, 0], acceptance, atol=0.02, rtol=0)
+    assert drafter.needs_acceptance and outputs.grad is None
+
+
+def test_tapped_layers_exist_and_dflash_has_those_of_eagle3():
+    assert (eagle3_taps(30), dflash_taps(30)) == ((2, 15, 27), (2, 7, 15, 22, 27))
+    for layers in range(1, 40):
+        assert set(eagle3_taps(layers)) <= set(dflash_taps(layers)) <= set(range(layers))
+
+
+@pytest.mark.parametrize("width", [576, 768, 896, 960, 1152, 1600, 2880, 3584, 4096, 5120, 8192])
+@pytest.mark.parametrize("family", ["eagle3", "dflash", "llama"])
+def test_default_heads_suit_the_engines_at_the_widths_of_real_models(family, width):
+    config = SimpleNamespace(hidden_size=width, vocab_size=50000, num_hidden_layers=32, eos_token_id=[7, 8])
+    shape = FAMILIES[family].shape_for(config, Sizes(depth=3, draft_vocab_size=4096))
+    assert shape.head_width in (64, 128) and shape.heads * shape.head_width == shape.width
+    assert shape.heads % shape.key_heads == 0
+
+
+@pytest.mark.parametrize(
+    ("variant", "sizes", "message"),
+    [
+        ("eagle3", {"layers": 2}, "one layer"),
+        ("llama", {"attention_heads": 5}, "divides 24"),
+        ("llama", {"width": 33, "attention_heads": None}, "even width"),
+        ("dflash", {"confidence_head": True}, "previous_token_rank"),
+        ("dflash", {"tables": "random"}, "own tables"),
+    ],
+)
+def test_impossible_sizes_are_refused(variant, sizes, message):
+    with pytest.raises(UserError, match=message):
+        make_drafter(variant, tiny_base(), **sizes)
