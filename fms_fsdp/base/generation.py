@@ -53,10 +53,11 @@ class _Row:
         if sample in end_tokens or self.sampled == turn.limit:
             self.turns.popleft()
             self.sampled = 0
-            if self.turns:
-                self.waiting.extend(self.turns[0].given)
-                if sample in end_tokens:  # the next turn's given tokens close this one
-                    return self.waiting.popleft(), False
+            self.waiting.extend(self.turns[0].given if self.turns else ())
+            if sample in end_tokens and self.waiting:  # the next turn's given tokens close this one
+                return self.waiting.popleft(), False
+            if sample in end_tokens:
+                self.turns.clear()
         return sample, turn.counts
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints: their stored format, and writing them behind training."""

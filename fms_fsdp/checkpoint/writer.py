@@ -1,0 +1,96 @@
+"""Writing checkpoints behind training, which pauses only for the copy to host memory."""
+
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fms_fsdp.checkpoint.format import newest_first, seal, step_of, write_part
+from fms_fsdp.errors import UserError
+from fms_fsdp.folders import flush
+from fms_fsdp.mesh import World
+
+
+class CheckpointWriter:
+    """The ranks that see `folder` share the writing: all of them, or with `per_node` those of each node."""
+
+    def __init__(self, folder: Path, keep: int, world: World, per_node: bool = False) -> None:
+        self.folder, self.keep = folder, keep
+        # A group of its own: the writing thread's collectives must not interleave with training's.
+        self.world = replace(world, control=dist.new_group(backend="gloo")) if world.size > 1 else world
+        self.team = [rank for rank, node in enumerate(world.gather(world.node)) if node == world.node or not per_node]
+        self.copies: dict[str, Tensor] = {}
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[None] | None = None
+
+    def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        """All ranks call this together, with the same whole tensors."""
+        self.wait()
+        mine = sorted(tensors, key=lambda name: -tensors[name].nbytes)[
+            self.team.index(self.world.rank) :: len(self.team)
+        ]
+        for name in mine:
+            if name not in self.copies:  # kept, since fresh pages cost more than the copy
+                self.copies[name] = torch.empty_like(tensors[name], device="cpu", pin_memory=tensors[name].is_cuda)
+            self.copies[name].copy_(tensors[name].detach())
+        self.pending = self.thread.submit(self._write, step, {name: self.copies[name] for name in mine}, state)
+
+    def wait(self) -> None:
+        """Finish the write under way, and raise its error if it failed."""
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        final = self.folder / f"step_{step}_ckp"
+        partial = self.folder / f".{final.name}.partial"
+        leads = self.world.rank == self.team[0]
+        try:
+            self._together(lambda: leads and self._clear(partial))
+            parts = self._together(lambda: write_part(partial, self.world.rank, tensors))
+            checksums = {name: checksum for rank in self.team for name, checksum in parts[rank].items()}
+            self._together(lambda: leads and self._publish(partial, final, checksums, state))
+        finally:
+            if leads:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def _together(self, action: Any) -> list[Any]:
+        """Every rank's result. If the action fails on one, it fails on all."""
+        try:
+            outcome = action(), None
+        except (OSError, SafetensorError) as error:
+            outcome = None, str(error)
+        results, errors = zip(*self.world.gather(outcome))
+        if reason := next(filter(None, errors), None):
+            raise UserError(
+                f"Cannot write a checkpoint in {self.folder}: {reason}. Earlier checkpoints are unharmed. "
+                "Free some space or lower --keep_checkpoints, then run the command again."
+            )
+        return list(results)
+
+    def _clear(self, partial: Path) -> None:
+        for leftover in self.folder.glob(".step_*"):
+            shutil.rmtree(leftover)
+        partial.mkdir(parents=True)
+
+    def _publish(self, partial: Path, final: Path, checksums: dict[str, str], state: dict[str, Any]) -> None:
+        seal(partial, checksums, state)
+        # Any at this step or later were passed over as damaged, and must not count among those kept.
+        for path in newest_first([self.folder]):
+            if (step_of(path) or 0) >= (step_of(final) or 0):
+                _remove(path)
+        partial.rename(final)
+        flush(self.folder)
+        for path in newest_first([self.folder])[self.keep :]:
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    """Renamed first, so that a kill leaves no half of a checkpoint in sight."""
+    shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))

@@ -1,0 +1,111 @@
+"""A model under training on every rank: its sharding, its precision and its optimizer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from fms_fsdp.mesh import DTYPES, World, fast_dtype
+
+MODEL, OPTIMIZER, SCALER = "model.", "optimizer.", "scaler."
+
+
+@dataclass(frozen=True)
+class ReplicaOptions:
+    speculator_sharding: str = "no_shard"
+    mixed_precision: bool = True
+    param_dtype: str | None = None
+    reduce_dtype: str = "fp32"
+    backward_prefetch: bool = True
+    grad_clip_thresh: float = 1.0
+
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        if self.param_dtype:
+            return DTYPES[self.param_dtype]
+        return fast_dtype(device) if self.mixed_precision else torch.float32
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+class Replica:
+    """`module` returns a loss and its statistics. Every rank must give it the same starting weights."""
+
+    def __init__(self, module: nn.Module, options: ReplicaOptions, world: World) -> None:
+        self.module, self.options, self.world = module.to(world.device), options, world
+        self.dtype = options.compute_dtype(world.device)
+        if options.param_dtype == "tf32":
+            torch.set_float32_matmul_precision("high")
+        if world.size > 1:
+            self._shard()
+        self.optimizer = torch.optim.AdamW(module.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+
+    def _shard(self) -> None:
+        strategy, world = self.options.speculator_sharding, self.world
+        shards = {"no_shard": 1, "sdp": world.size, "fsdp": world.size}.get(strategy, world.ranks_per_node)
+        fully_shard(
+            self.module,
+            mesh=world.mesh(replicate=world.size // shards, shard=shards),
+            reshard_after_forward=strategy in ("fsdp", "hybrid"),
+            mp_policy=MixedPrecisionPolicy(self.dtype, DTYPES[self.options.reduce_dtype], cast_forward_inputs=False),
+        )
+
+    def __call__(self, *inputs: Any) -> Any:
+        with torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.module(*inputs)
+
+    def backward(self, loss: Tensor, last: bool = True) -> None:
+        """Add the gradient of this rank's part of the step's loss. Ranks communicate on the last part only."""
+        if self.world.size > 1:
+            self.module.set_requires_all_reduce(last)  # type: ignore[operator]
+        self.scaler.scale(loss * self.world.size).backward()  # FSDP averages, and the parts must add up
+
+    def step(self, learning_rate: float) -> Tensor:
+        """Update the weights, and return the gradient's norm before clipping."""
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.module.parameters(), self.options.grad_clip_thresh)
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return whole(norm)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Whole tensors, which may be the live ones. All ranks call this together."""
+        return {name: whole(tensor) for name, tensor in self.module.state_dict().items()}
+
+    def state(self) -> dict[str, Tensor]:
+        """The weights, and all else that a resume needs."""
+        tensors = {MODEL + name: tensor for name, tensor in self.weights().items()}
+        for name, parameter in self.module.named_parameters():
+            for key, tensor in self.optimizer.state.get(parameter, {}).items():
+                tensors[f"{OPTIMIZER}{name}.{key}"] = whole(tensor)
+        return tensors | {SCALER + key: torch.tensor(value) for key, value in self.scaler.state_dict().items()}
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        """Take up a state, whatever the number of ranks or the sharding that gave it."""
+        weights = self.module.state_dict()
+        self.module.load_state_dict({name: _laid_like(like, tensors[MODEL + name]) for name, like in weights.items()})
+        state = self.optimizer.state_dict()
+        for index, (name, parameter) in enumerate(self.module.named_parameters()):
+            if moments := within(f"{OPTIMIZER}{name}.", tensors):
+                state["state"][index] = {k: v if k == "step" else _laid_like(parameter, v) for k, v in moments.items()}
+        self.optimizer.load_state_dict(state)
+        if scaler := within(SCALER, tensors):
+            self.scaler.load_state_dict({key: value.item() for key, value in scaler.items()})
+
+
+def within(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _laid_like(like: Tensor, tensor: Tensor) -> Tensor:
+    tensor = tensor.to(like.device, copy=True)
+    if isinstance(like, DTensor):
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    return tensor

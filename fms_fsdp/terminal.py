@@ -1,0 +1,60 @@
+"""What the user sees: one voice however many ranks, a bar on a terminal, and plain lines in a log."""
+
+import logging
+import os
+import sys
+import time
+import warnings
+from types import TracebackType
+from typing import Self
+
+from tqdm import tqdm
+
+LINE_SECONDS = 20
+log = logging.getLogger(__name__)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def take_terminal(*packages: str) -> None:
+    """Show these packages' messages, from the first rank only, and hush the libraries. Call before importing them."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    for package in packages:
+        logger = logging.getLogger(package)
+        logger.handlers = [_AboveTheBar()]
+        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+
+class Progress:
+    """How far a long job is, and how long it has left."""
+
+    def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
+        self.title, self.total, self.unit, self.first = title, total, unit, done
+        self.start = self.last_line = time.monotonic()
+        shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self.bar = tqdm(desc=title, total=total, initial=done, unit=f" {unit}", dynamic_ncols=True, disable=not shown)
+
+    def show(self, done: int, note: str = "") -> None:
+        done, moment = min(done, self.total), time.monotonic()
+        if not self.bar.disable:
+            self.bar.set_postfix_str(note, refresh=False)
+            self.bar.update(done - self.bar.n)
+        elif done > self.first and (moment - self.last_line >= LINE_SECONDS or done == self.total):
+            left = tqdm.format_interval((moment - self.start) * (self.total - done) / (done - self.first))
+            log.info("%s: %s of %s %s, %s left. %s", self.title, f"{done:,}", f"{self.total:,}", self.unit, left, note)
+            self.last_line = moment
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.bar.close()

@@ -1,0 +1,72 @@
+"""Traces from rows of the stream, and traces stored as shards so that training can replay them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.data.shards import Document, read_shard, tokenizer_identity, write_shard
+from fms_fsdp.data.stream import Row
+
+
+def state_columns(layers: Iterable[int], fingerprint: str) -> dict[int, str]:
+    """The column of each layer's states. It names the model, so that no other model's run replays them."""
+    return {layer: f"state_{'final' if layer == FINAL else layer}_{fingerprint}" for layer in sorted(layers)}
+
+
+def _stack(rows: Sequence[Row], column: str) -> torch.Tensor:
+    return torch.from_numpy(np.stack([row[column] for row in rows]))
+
+
+def read_rows(base: BaseModel, rows: Sequence[Row], layers: Iterable[int]) -> Trace:
+    """Run the model on this rank's rows. The ranks of a tensor-parallel group pool theirs, and each keeps its own."""
+    world, tp_size = base.layout.world, base.layout.tp_size
+    place = world.rank % tp_size
+    shares = world.gather(rows)[world.rank - place :][:tp_size] if tp_size > 1 else [rows]
+    pooled = [row for share in shares for row in share]
+    trace = base.read(_stack(pooled, "tokens"), _stack(pooled, "documents"), _stack(pooled, "mask"), layers)
+    return trace.select(slice(place * len(rows), (place + 1) * len(rows)))
+
+
+def replay_rows(rows: Sequence[Row], columns: dict[int, str], device: torch.device) -> Trace:
+    states = {layer: _stack(rows, column).view(torch.bfloat16).to(device) for layer, column in columns.items()}
+    return Trace(_stack(rows, "tokens"), _stack(rows, "documents"), _stack(rows, "mask"), states)
+
+
+def documents_of(trace: Trace, columns: dict[int, str]) -> Iterator[Document]:
+    """The documents of a trace that hold any training target. States are stored as the bits of bfloat16."""
+    for row, ids in enumerate(trace.documents):
+        sizes = ids.unique_consecutive(return_counts=True)[1]
+        for stop, size in zip(sizes.cumsum(0).tolist(), sizes.tolist()):
+            span = row, slice(stop - size, stop)
+            if trace.mask[span].any():
+                states = {name: trace.states[k][span].bfloat16().view(torch.int16) for k, name in columns.items()}
+                arrays = {"tokens": trace.tokens[span], "mask": trace.mask[span], **states}
+                yield {name: values.cpu().numpy() for name, values in arrays.items()}
+
+
+def store_traces(
+    base: BaseModel, folder: Path, make: Callable[[int], Trace], columns: dict[int, str], tokens: int
+) -> Iterator[int]:
+    """Store `make(0)`, `make(1)`, ... as shards until they hold `tokens`, yielding the count after each round.
+
+    The ranks share the work, and shards already there are kept. The result is the same for any number of ranks.
+    """
+    world, identity = base.layout.world, tokenizer_identity(base.tokenizer)
+    stored, number = 0, 0
+    while stored < tokens:
+        paths = [folder / f"shard_{number + rank:06d}.arrow" for rank in range(world.size)]
+        if world.any(not paths[world.rank].exists()):
+            write_shard(paths[world.rank], documents_of(make(number + world.rank), columns), identity)
+        sizes = world.gather(sum(len(document["tokens"]) for document in read_shard(paths[world.rank])))
+        for rank, size in enumerate(sizes):
+            if stored >= tokens and rank == world.rank:
+                paths[rank].unlink()
+            # A shard with no training target still counts for something, or such data would never end the loop.
+            stored += (size or max(tokens // 1000, 1)) if stored < tokens else 0
+        number += world.size
+        yield stored
+    world.barrier()

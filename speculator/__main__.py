@@ -1,0 +1,3 @@
+from speculator.cli import main
+
+main()

@@ -1,0 +1,109 @@
+"""The command line: read the flags, start the ranks, run the command, and put any failure in the user's terms."""
+
+import inspect
+import os
+import sys
+from typing import Any
+
+import fire
+from fire.decorators import SetParseFn
+
+from fms_fsdp.errors import UserError, suggest
+from fms_fsdp.options import help_text, parse
+from fms_fsdp.terminal import take_terminal
+from speculator import config as settings
+
+COMMANDS: dict[str, Any] = {
+    "train": settings.TrainConfig,
+    "evaluate": settings.EvaluateConfig,
+    "generate": settings.GenerateConfig,
+    "export": settings.ExportConfig,
+    "prepare": settings.PrepareConfig,
+    "capture": settings.CaptureConfig,
+    "plan": settings.PlanConfig,
+}
+# sysexits.h's "try again": the run stopped on request with a checkpoint, and is not finished.
+STOPPED = 75
+
+
+def main(arguments: list[str] | None = None) -> None:
+    name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    take_terminal("fms_fsdp", "speculator")
+    try:
+        if {"--help", "-h"} & {name, *flags}:
+            print(usage(name))
+        elif name not in COMMANDS:
+            raise UserError(f"{name} is not a command.{suggest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
+        else:
+            _run(name, parse(COMMANDS[name], read_flags(flags)), [name, *flags])
+    except UserError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error}. Check the path, its permissions and the free space, then run the command again.")
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        sys.exit(130)
+
+
+def usage(name: str) -> str:
+    if name not in COMMANDS:
+        lines = [
+            f"  {command:10}{str(inspect.getdoc(kind)).split('. ')[0].rstrip('.')}."
+            for command, kind in COMMANDS.items()
+        ]
+        return "\n".join(
+            ["Usage: speculator COMMAND --flag=value ...", "", *lines, "", "COMMAND --help explains its flags."]
+        )
+    return (
+        f"Usage: speculator {name} [--config=FILE.yaml] --flag=value ...\n\n{inspect.getdoc(COMMANDS[name])}\n"
+        f"Flags win over the settings in the --config file.\n{help_text(COMMANDS[name])}"
+    )
+
+
+def read_flags(arguments: list[str]) -> dict[str, str]:
+    """The flags, each as the text that was typed: left to itself, fire would make a number of the prompt `123`."""
+    given: dict[str, str] = {}
+
+    @SetParseFn(str)
+    def collect(*words: str, **flags: str) -> None:
+        if words:
+            raise UserError(f"{words[0]!r} belongs to no flag. Write --name=value, and quote a value that has spaces.")
+        given.update(flags)
+
+    if stray := {"-", "--"} & set(arguments):  # fire's own separators
+        raise UserError(f"{stray.pop()!r} belongs to no flag. Write --name=value.")
+    fire.Fire(collect, arguments)
+    return given
+
+
+def _run(name: str, config: Any, arguments: list[str]) -> None:
+    # Imported only now: torch takes seconds, and mistakes in the flags should not wait for it.
+    from fms_fsdp.signals import Stopped
+    from speculator import commands
+    from speculator.launch import launch
+
+    try:
+        if name != "plan" and getattr(config, "nproc", 1) > 1 and "LOCAL_RANK" not in os.environ:
+            launch(config, arguments)
+        else:
+            getattr(commands, name)(config)
+    except Stopped as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print(stop, file=sys.stderr)
+        sys.exit(STOPPED)
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and not any(
+            s in str(error) for s in ("out of memory", "allocate memory")
+        ):
+            raise
+        raise UserError(
+            "There is too little memory. Lower --batch_size, --seq_length or --generation_batch_size, use "
+            "--base_dtype=bf16, or spread the model over ranks with --sharding_strategy. `speculator plan` estimates "
+            "what a run needs."
+        ) from None
+
+
+def _fail(message: str) -> None:
+    rank = os.environ.get("RANK", "0")
+    print(f"Error{f' on rank {rank}' if rank != '0' else ''}: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,197 @@
+"""What each command does, given its settings."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from fms_fsdp.base.capture import capture as capture_modules
+from fms_fsdp.base.capture import save_capture
+from fms_fsdp.base.fingerprint import model_fingerprint
+from fms_fsdp.base.loading import load_base
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.options import BaseOptions
+from fms_fsdp.base.pretrained import canonical_name, load_config, load_tokenizer
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.prepare import check_source
+from fms_fsdp.data.prepare import prepare as prepare_shards
+from fms_fsdp.data.prompts import Prompt, read_prompts
+from fms_fsdp.errors import UserError
+from fms_fsdp.folders import write_json
+from fms_fsdp.mesh import World, join_world
+from fms_fsdp.metrics import now
+from fms_fsdp.options import fields, subset
+from fms_fsdp.trackers import check_tracker
+from speculator import config as settings
+from speculator.decoding.decoder import Sampling, decode, speculative_strategy
+from speculator.decoding.drafting import Strategy
+from speculator.drafters.stored import FIGURES, Speculator, write_speculator
+from speculator.evaluation import measure
+from speculator.evaluation.summary import summary
+from speculator.export import export as export_speculator
+from speculator.locate import base_name_of, check_fit, find_ours, find_speculator
+from speculator.run_folder import RunFolder
+from speculator.training.answers import answerer
+from speculator.training.plan import Plan, fill
+from speculator.training.run import train_speculator
+
+log = logging.getLogger(__name__)
+SMOKE_PROMPTS = {"chat": "Give me three tips for making a good chicken soup.", "code": "def bubble_sort(items):\n"}
+SMOKE_TOKENS = 100
+
+
+def train(config: settings.TrainConfig) -> None:
+    check_tracker(config.tracker)
+    if config.data_path and not config.use_dummy_dataset:
+        check_source(subset(config, DataOptions))
+    for field in fields(config):
+        if field.metadata["help"].startswith(settings.NEEDLESS) and getattr(config, field.name) is not None:
+            log.info("--%s is not needed:%s", field.name, field.metadata["help"].removeprefix(settings.NEEDLESS))
+    folder = RunFolder.of(config)
+    load_config(canonical_name(str(config.model_path)), config.trust_remote_code)  # a wrong name leaves no folder
+    with join_world(config.device) as world, folder.claimed(world):
+        plan = Plan(config, folder.plan, world)
+        base = _load(plan.config, world)
+        if config.smoke_test != "none":
+            _smoke_test(base, config.smoke_test)
+        speculator = train_speculator(base, plan, folder)
+        if config.evaluate and _decodes(base):
+            prompts = read_prompts(str(measure.BUILT_IN_PROMPTS), limit=config.eval_prompts)
+            strategy = speculative_strategy(base, speculator.drafter)
+            result = measure.evaluate(base, strategy, prompts, Sampling(config.eval_tokens))
+            if world.leader:
+                write_json(folder.evaluation, result)
+                write_speculator(replace(speculator, figures={key: result[key] for key in FIGURES}), folder.speculator)
+                print(summary(result))
+        log.info("The speculator is in %s.", folder.speculator)
+
+
+def evaluate(config: settings.EvaluateConfig) -> None:
+    prompts = read_prompts(config.prompts or str(measure.BUILT_IN_PROMPTS), config.col_name, config.max_prompts)
+    output = _output_file(config.output) if config.output else None
+    with _decoding(config) as (base, speculator):
+        if _decodes(base):
+            strategy = speculative_strategy(base, speculator.drafter, config.tree_size)
+            result = measure.evaluate(base, strategy, prompts, subset(config, Sampling), config.raw)
+            if base.layout.world.leader:
+                print(summary(result))
+                if output:
+                    write_json(output, result)
+
+
+def generate(config: settings.GenerateConfig) -> None:
+    with _decoding(config) as (base, speculator):
+        prompt = Prompt.from_text(config.prompt).tokens(base.tokenizer, config.raw)
+        strategies = {"Plain": Strategy()} if config.compare else {}
+        strategies["Speculative"] = speculative_strategy(base, speculator.drafter, config.tree_size)
+        for name, strategy in strategies.items():
+            streamer = TextStreamer(base.tokenizer, skip_special_tokens=True) if base.layout.world.leader else None
+            start, counts = now(base.device), []
+            for made in decode(base, strategy, prompt, subset(config, Sampling)):
+                counts.append(len(made.tokens))
+                if streamer:
+                    streamer.put(torch.tensor(made.tokens))
+            if streamer:
+                streamer.end()
+            if config.compare:
+                rate = sum(counts) / (now(base.device) - start)
+                log.info("\n%s: %.1f tokens/s, %d tokens in %d passes.\n", name, rate, sum(counts), len(counts))
+
+
+def export(config: settings.ExportConfig) -> None:
+    speculator = find_ours(config.speculator_path)
+    if speculator is None:
+        name = config.model_path or base_name_of(config.speculator_path)
+        speculator = find_speculator(config.speculator_path, load_base(BaseOptions(name), World()))
+    speculator = replace(speculator, base_name=config.model_path or speculator.base_name)
+    export_speculator(speculator, config.format, Path(config.output).expanduser())
+    log.info("Wrote %s. Its README.md gives the command that serves it.", config.output)
+
+
+def prepare(config: settings.PrepareConfig) -> None:
+    name = canonical_name(_model_path(config))
+    model_config = load_config(name, config.trust_remote_code)
+    with join_world(config.device) as world:
+        made = prepare_shards(
+            config.input,
+            Path(config.output).expanduser(),
+            load_tokenizer(config.tokenizer_path or name, config.trust_remote_code),
+            col_name=config.col_name,
+            regenerate=config.regenerate,
+            answer=answerer(lambda: _load(config, world), config.answer_length, config.seed),
+            answerer_identity=f"{name} {model_fingerprint(name)} {config.answer_length} {config.seed}",
+            context_length=getattr(model_config, "max_position_embeddings", None) or sys.maxsize,
+            world=world,
+        )
+        if world.leader:
+            print(made)
+
+
+def capture(config: settings.CaptureConfig) -> None:
+    prompts, output = read_prompts(config.prompts, config.col_name, config.max_prompts), _output_file(config.output)
+    with join_world(config.device) as world:
+        base = _load(config, world)
+        tokens = [prompt.tokens(base.tokenizer, config.raw) for prompt in prompts]
+        captured = capture_modules(base, tokens, list(config.modules))
+        if world.leader:
+            save_capture(captured, output)
+        log.info("Wrote %s.", output)
+
+
+def plan(config: settings.PlanConfig) -> None:
+    from speculator.estimate import describe_plan
+
+    print(describe_plan(config, config.world_size or config.nproc))
+
+
+def _model_path(config: settings.ModelSettings) -> str:
+    if not config.model_path:
+        raise UserError("--model_path is needed: a hub name or a folder.")
+    return config.model_path
+
+
+def _load(config: Any, world: World) -> BaseModel:
+    _model_path(config)
+    config = fill(config, tp_size=world.ranks_per_node if config.sharding_strategy == "tp" else 1)
+    return load_base(subset(config, BaseOptions), world)
+
+
+def _decodes(base: BaseModel) -> bool:
+    """One rank decodes, unless the model is spread over them all."""
+    return base.layout.world.leader or base.layout.lockstep
+
+
+def _smoke_test(base: BaseModel, kind: str) -> None:
+    prompt = Prompt.from_text(SMOKE_PROMPTS[kind]).tokens(base.tokenizer, raw=kind == "code")
+    passes = decode(base, Strategy(), prompt, Sampling(SMOKE_TOKENS))
+    answer = base.tokenizer.decode([token for made in passes for token in made.tokens], skip_special_tokens=True)
+    log.info("Smoke test: %s\n%s\n", SMOKE_PROMPTS[kind], answer)
+
+
+@contextmanager
+def _decoding(config: settings.DecodeSettings) -> Iterator[tuple[BaseModel, Speculator]]:
+    ours = find_ours(config.speculator_path)
+    if not config.model_path:
+        config = replace(config, model_path=ours.base_name if ours else base_name_of(config.speculator_path))
+    with join_world(config.device) as world:
+        base = _load(config, world)
+        speculator = ours or find_speculator(config.speculator_path, base)
+        check_fit(speculator, base)
+        yield base, speculator
+
+
+def _output_file(name: str) -> Path:
+    """Fails now, not after the work, if the file cannot be written."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise UserError(f"--output {path} is a folder. Give a file name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=path.parent).close()
+    return path

@@ -1,0 +1,232 @@
+"""Every setting of every command. Imports nothing heavy, so that --help and typing errors are answered at once."""
+
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+from fms_fsdp.errors import UserError
+from fms_fsdp.options import option
+
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+NEEDLESS = "Accepted from fms-fsdp scripts, and needless here:"
+SPECULATOR_PATH = "A run folder, a checkpoint, a speculator folder, or a speculator in a format that we export."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model_path: str | None = option(None, "The base model: a hub name or a folder.", section="Base model")
+    tokenizer_path: str | None = option(None, "The tokenizer, if not the model's own; may be a tokenizer.model file.")
+    model_arch: str | None = option(
+        None, "Load the model through ibm-fms.", choices=("embedllama", "embedmixtral", "embedgpt_bigcode")
+    )
+    model_variant: str | None = option(None, "ibm-fms's name for the size, such as 7b. The config gives the shape.")
+    base_dtype: str | None = option(
+        None, "Precision of the base model. Unset: what the device is fast at.", choices=("fp32", "bf16", "fp16")
+    )
+    device: str = option("auto", "Where to run; auto takes CUDA if there is one.", choices=("auto", "cpu", "cuda"))
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
+    sharding_strategy: str | None = option(
+        None,
+        "How the base model lies over the ranks. Unset: ddp.",
+        choices=("ddp", "fsdp", "hsdp", "tp"),
+        recipe="hsdp",
+    )
+    tp_size: int | None = option(None, "Ranks in a tensor-parallel group. Unset: a node's ranks.", low=1, recipe=8)
+    low_cpu_fsdp: bool = option(False, "Build the model on the meta device, so that no node holds a copy per rank.")
+    cpu_offload: bool = option(False, "Keep the sharded base model in host memory between uses.")
+    forward_prefetch: bool = option(False, "Gather the base model's next block while this one runs.")
+    nproc: int = option(1, "Start this many ranks on this machine.", low=1, high=1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(ModelSettings):
+    """Train a speculator, measure it, and write it to the run folder. Running the command again resumes.
+
+    Settings that are left unset are sized for the model, the machine and --minutes.
+    """
+
+    data_path: str | None = option(
+        None,
+        "Arrow shards, or text, chat or prompts in any form that `prepare` reads. Unset: the model writes a corpus.",
+        section="Data",
+    )
+    datasets: tuple[str, ...] = option((), "Folders under --data_path to mix, separated by commas.")
+    weights: tuple[float, ...] = option((), "Each data set's share of the tokens. Unset: by size.", low=0)
+    file_type: str = option("auto", "What --data_path holds.", choices=("auto", "arrow", "hf_parquet"))
+    col_name: str | None = option(None, "The column to read, where there is doubt.")
+    regenerate: bool = option(False, "Replace the answers in the data by the base model's own.")
+    answer_length: int | None = option(None, "Most tokens in an answer that the base model writes.", low=4)
+    corpus_tokens: int | None = option(None, "Size of the corpus that the model writes when there is no data.", low=1)
+    replay_tokens: int | None = option(
+        None, "Tokens of --data_path whose hidden states are stored and replayed; 0 stores none.", low=0, recipe=0
+    )
+    trace_gb: float = option(20.0, "Most disk space for stored hidden states, in GB.", low=0)
+    generation_batch_size: int | None = option(None, "Rows that each rank generates at once for the corpus.", low=1)
+    validation_share: float | None = option(
+        None, "Share of documents held out. Unset: 0.02.", low=0, high=0.5, recipe=0
+    )
+    use_dummy_dataset: bool = option(False, "Train on counting tokens, to time a set-up.")
+    vocab_size: int | None = option(None, "Range of the dummy tokens. Unset: the model's vocabulary.", low=2)
+    seq_length: int | None = option(None, "Positions trained on in a stage 1 row.", low=1, recipe=4096)
+    bos_token: int | None = option(None, "Token put before each document of fms-fsdp shards.", low=0)
+    eos_token: int | None = option(None, "Token put after each document of fms-fsdp shards. Unset: the model's.", low=0)
+    bol_token: int | None = option(None, "Token put at the start of each row.", low=0)
+    eol_token: int | None = option(None, "Token put at the end of each row.", low=0)
+    strip_tokens: tuple[int, ...] = option((), "Tokens removed from both ends of fms-fsdp documents.", low=0)
+    resuming_dataset: bool = option(False, "Go on from the data position of the checkpoint in --ckpt_load_path.")
+
+    drafter: str = option("mlp", "The family.", choices=("mlp", "eagle3", "dflash", "llama"), section="Drafter")
+    init_from: str | None = option(None, f"Fine-tune this one, taking its family and shape. {SPECULATOR_PATH}")
+    n_speculator_heads: int | None = option(None, "Tokens drafted ahead.", low=1, high=64, recipe=3)
+    speculator_width: int | None = option(None, "Inner width. An MLP's is 4096 with --num_steps.", low=1)
+    speculator_layers: int | None = option(None, "Transformer layers of a dflash or llama drafter.", low=1)
+    speculator_attention_heads: int | None = option(None, "Attention heads of a transformer drafter.", low=1)
+    speculator_tie_weights: bool = option(True, "Share an MLP's weights among its heads.")
+    speculator_scale_input: bool = option(True, "Normalise an MLP's input.")
+    speculator_tables: str = option(
+        "base", "Build the token tables from the base model's, or start them at random.", choices=("base", "random")
+    )
+    draft_vocab_size: int | None = option(None, "Draft only this many commonest tokens; 0 is all.", low=0, recipe=0)
+    previous_token_rank: int = option(0, "Rank of DSpark's previous-token bias in a dflash drafter.", low=0)
+    confidence_head: bool = option(False, "Give a dflash drafter DSpark's confidence head.")
+
+    minutes: float = option(20.0, "Time for writing the corpus and training.", above=0, section="Training")
+    num_steps: int | None = option(None, "Steps in both stages together. Replaces --minutes.", low=1)
+    stage2_start_step: int | None = option(None, "The last step of stage 1.", low=0, recipe=15000)
+    batch_size: int | None = option(None, "Rows in one pass of one rank.", low=1, recipe=2)
+    global_batch_size: int | None = option(None, "Rows in a step. Unset: --batch_size on each starting rank.", low=1)
+    stage2_batch_size: int | None = option(None, "Prompts that take the place of a batch in stage 2.", low=1, recipe=96)
+    stage2_prompt_length: int | None = option(None, "Tokens in a stage 2 prompt of plain text.", low=1, recipe=64)
+    stage2_seq_length: int | None = option(None, "Tokens generated from each stage 2 prompt.", low=2, recipe=256)
+    learning_rate: float | None = option(None, "Peak learning rate.", above=0, recipe=3e-4)
+    grad_clip_thresh: float = option(1.0, "Largest gradient norm.", above=0)
+    loss: str = option(
+        "kl",
+        "Cross-entropy on the text, KL to the base model, -log of the acceptance rate, or KL turning into total "
+        "variation as acceptance rises.",
+        choices=("ce", "kl", "lk", "lk_hybrid"),
+    )
+    teacher_temperature: float = option(0.6, "Temperature of the distribution that is distilled.", above=0)
+    depth_decay: float = option(0.8, "Weight of each depth's loss relative to the one before.", above=0, high=1)
+    seed: int = option(2023, "Seed of the weights, the order of the data and all sampling.", low=0, high=2**32)
+    speculator_sharding: str = option(
+        "no_shard",
+        "How the drafter lies over the ranks.",
+        choices=("no_shard", "sdp", "fsdp", "hybrid", "hybrid_zero2"),
+    )
+    mixed_precision: bool = option(True, "Compute in bfloat16 where the device is fast at it. Weights stay float32.")
+    param_dtype: str | None = option(None, "Compute precision, overriding --mixed_precision.", choices=PRECISIONS)
+    reduce_dtype: str = option("fp32", "Precision in which ranks sum their gradients.", choices=PRECISIONS)
+    backward_prefetch: bool = option(True, "Gather a sharded drafter's next block during the backward pass.")
+    fsdp_activation_checkpointing: bool = option(False, "Recompute the drafter's activations in the backward pass.")
+    use_torch_compile: bool = option(False, "Compile the drafter.")
+
+    ckpt_save_path: str | None = option(None, "The run folder. Unset: runs/MODEL-DRAFTER.", section="Output")
+    ckpt_load_path: str | None = option(None, "Start from this run's weights if the run folder has no checkpoint.")
+    checkpoint_interval: int | None = option(None, "Steps between checkpoints.", low=1, recipe=10000)
+    checkpoint_memory_interval: int = option(0, "Steps between checkpoints in shared memory; 0 is none.", low=0)
+    keep_checkpoints: int = option(3, "Checkpoints kept on disk.", low=1)
+    report_interval: int | None = option(None, "Steps between lines of metrics.", low=1, recipe=100)
+    smoke_test: str = option("chat", "The prompt that the base model answers first.", choices=("chat", "code", "none"))
+    evaluate: bool = option(True, "End by measuring the speculator on the built-in prompts.")
+    eval_prompts: int = option(16, "Prompts in that measurement.", low=1)
+    eval_tokens: int = option(128, "New tokens for each of them.", low=2)
+    use_profiler: bool = option(False, "Write a torch profiler trace of a few steps to the run folder.")
+    profiler_rank0_only: bool = option(True, "Profile only the first rank.")
+    tracker: str | None = option(None, "Also send metrics here.", choices=("wandb", "aim", "tensorboard"))
+    tracker_dir: str | None = option(None, "The tracker's folder. Unset: the run folder.")
+    tracker_project_name: str = option("speculator", "The tracker's project.")
+    tracker_run_id: str | None = option(None, "Continue this tracker run. A resumed run continues its own.")
+
+    logical_shards: int | None = option(
+        None, f"{NEEDLESS} any number of ranks reads the same rows.", section="Needless"
+    )
+    num_workers: int | None = option(None, f"{NEEDLESS} rows are read straight from memory-mapped files.")
+    selective_checkpointing: str | None = option(None, f"{NEEDLESS} the frozen base model keeps no activations.")
+    training_stage: str | None = option(None, f"{NEEDLESS} speculators have one schedule.")
+
+    def __post_init__(self) -> None:
+        if not self.model_path:
+            raise UserError(
+                "--model_path is needed: a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
+            )
+        if (self.datasets or self.regenerate) and not (self.data_path or self.use_dummy_dataset):
+            raise UserError("--datasets and --regenerate need --data_path.")
+        if self.weights and len(self.weights) != max(len(self.datasets), 1):
+            raise UserError(
+                f"--weights has {len(self.weights)} values for {len(self.datasets)} --datasets. Give one each."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeSettings(ModelSettings):
+    speculator_path: str = option(MISSING, SPECULATOR_PATH, section="Decoding")
+    max_new_tokens: int = option(128, "Most new tokens for a prompt.", low=1)
+    temperature: float = option(0.0, "0 is greedy; above it, the model's whole distribution is sampled.", low=0)
+    seed: int = option(0, "Seed for sampling.", low=0, high=2**32)
+    tree_size: int | None = option(
+        None, "Drafted tokens in a pass. Unset: as many as pay on this machine.", low=0, high=256
+    )
+    raw: bool = option(False, "Use no chat template.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(DecodeSettings):
+    """Measure acceptance length, speed-up and mismatches. The base model is remembered; --model_path overrides it."""
+
+    prompts: str | None = option(None, "Prompts, in any form that `prepare` reads. Unset: the built-in ones.")
+    col_name: str | None = option(None, "The column of prompts, where there is doubt.")
+    max_prompts: int | None = option(None, "Use only the first so many.", low=1)
+    output: str | None = option(None, "Write the figures and the answers to this JSON file.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(DecodeSettings):
+    """Stream the model's answer, decoded speculatively. Standard output is the new text alone."""
+
+    prompt: str = option(MISSING, "The text to answer or continue.")
+    compare: bool = option(False, "Decode plainly too, and show both speeds.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """Write a speculator in the format that a serving engine loads."""
+
+    speculator_path: str = option(MISSING, SPECULATOR_PATH)
+    format: str = option(MISSING, "The format.", choices=("fms", "arctic", "speculators", "sglang", "transformers"))
+    output: str = option(MISSING, "The folder to write.")
+    model_path: str | None = option(None, "The base model, if not the one that the speculator names.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareConfig(ModelSettings):
+    """Turn text, chat or prompts into Arrow shards. The model answers prompts that have no answer."""
+
+    input: str = option(MISSING, "A file, a folder, a glob or a hub data set's name.", section="Data")
+    output: str = option(MISSING, "The folder to write.")
+    col_name: str | None = option(None, "The column to read, where there is doubt.")
+    regenerate: bool = option(False, "Replace the answers in the data by the base model's own.")
+    answer_length: int = option(512, "Most tokens in an answer that the base model writes.", low=4)
+    seed: int = option(2023, "Seed for sampling those answers.", low=0, high=2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptureConfig(ModelSettings):
+    """Store the outputs of modules of the base model, for each prompt."""
+
+    prompts: str = option(MISSING, "Prompts, in any form that `prepare` reads.", section="Capture")
+    modules: tuple[str, ...] = option(MISSING, "Module names such as model.layers.3.mlp, separated by commas.")
+    output: str = option(MISSING, "The safetensors file to write.")
+    col_name: str | None = option(None, "The column of prompts, where there is doubt.")
+    max_prompts: int | None = option(None, "Use only the first so many.", low=1)
+    raw: bool = option(False, "Use no chat template.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanConfig(TrainConfig):
+    """Estimate a run's mesh, memory, traffic and tokens from the model's config. Loads no weights."""
+
+    world_size: int | None = option(None, "Ranks in the job. Unset: --nproc.", low=1, section="Plan")
+
+
+# A TrainConfig whose unset fields the plan has filled. Its annotations still allow None, which no longer occurs.
+Settled = Any

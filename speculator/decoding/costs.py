@@ -1,0 +1,33 @@
+"""What verifying a tree costs on this machine, which decides how large a tree pays."""
+
+import numpy as np
+import torch
+
+from fms_fsdp.base.cache import KVCache
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.trace import FINAL
+from fms_fsdp.metrics import now
+
+SIZES = {"cpu": (0, 2, 5, 11, 17, 23), "cuda": (0, 7, 15, 31, 47, 63)}
+CONTEXT, ROUNDS = 128, 5
+
+
+@torch.no_grad()
+def measure_costs(base: BaseModel) -> list[float]:
+    """The time of a pass with 0, 1, 2, ... drafted tokens, relative to one with none. The same on every rank."""
+    sizes, context = SIZES[base.device.type], min(CONTEXT, base.context_length - 1)
+    cache = KVCache(context + sizes[-1] + 1)
+    base.run(torch.zeros(1, context).long(), torch.arange(context)[None], None, cache)
+    seconds = np.empty((ROUNDS, len(sizes)))
+    for repeat, index in np.ndindex(seconds.shape):
+        nodes = sizes[index] + 1
+        visible = torch.ones(1, nodes, context + nodes, dtype=torch.bool) if nodes > 1 else None
+        start = now(base.device)
+        states = base.run(torch.zeros(1, nodes).long(), torch.full((1, nodes), context), visible, cache)
+        base.logits(states[FINAL]).max(-1)
+        seconds[repeat, index] = now(base.device) - start
+        cache.keep_slots(context, [])
+    # Noise only ever adds time, and a smaller tree never truly costs more than a larger.
+    least = np.minimum.accumulate(seconds.min(0)[::-1])[::-1]
+    costs = np.interp(range(sizes[-1] + 1), sizes, least / least[0]).tolist()
+    return base.layout.world.from_leader(costs) if base.layout.lockstep else costs

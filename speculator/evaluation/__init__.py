@@ -1,0 +1,1 @@
+"""Measuring a speculator, and showing what was measured."""

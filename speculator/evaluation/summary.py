@@ -1,0 +1,38 @@
+"""An evaluation as text for the terminal."""
+
+from typing import Any
+
+COLUMNS = {
+    "prompts": "prompts",
+    "acceptance_length": "acceptance",
+    "tree_size": "tree size",
+    "chain_acceptance_length": "chain",
+    "lookup_acceptance_length": "lookup",
+    "speedup": "speed-up",
+    "mismatches": "mismatches",
+}
+
+
+def sentence(result: dict[str, Any]) -> str:
+    checked = {None: "sampling the model's own distribution", 0: "with no mismatch"}
+    return (
+        f"{result['speedup']:.2f} times the speed of plain decoding, at {result['acceptance_length']:.2f} tokens a pass "
+        f"({result['chain_acceptance_length']:.2f} for the drafter's chain alone), "
+        f"{checked.get(result['mismatches'], 'with mismatches: ' + str(result['mismatches']))}."
+    )
+
+
+def summary(result: dict[str, Any]) -> str:
+    rows = [("", list(COLUMNS.values()))]
+    for name, figures in [*result["categories"].items(), ("all", result)]:
+        values = (figures[key] for key in COLUMNS)
+        rows.append((name, [f"{x:.2f}" if isinstance(x, float) else "-" if x is None else str(x) for x in values]))
+    width = max(len(name) for name, _ in rows)
+    lines = [name.ljust(width) + "".join(cell.rjust(12) for cell in cells) for name, cells in rows]
+    lines += [
+        f"Mismatch at token {item['position']}, where the top two logits differ by {item['logit_gap']:.2g}: "
+        f"{item['prompt'][:60]!r}"
+        for item in result["mismatch_list"]
+    ]
+    where = f"{result['tokens_per_second']:.1f} tokens/s on {result['device']}; the faster plain decoder was {result['baseline']}."
+    return "\n".join([*lines, "", sentence(result), where])

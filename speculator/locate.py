@@ -1,0 +1,83 @@
+"""Finding the speculator that a path means: a run folder, a checkpoint, a speculator folder or an export."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.pretrained import explaining
+from fms_fsdp.checkpoint.format import Checkpoint, newest_first, read_checkpoint, read_newest, step_of
+from fms_fsdp.errors import UserError
+from fms_fsdp.folders import read_json
+from fms_fsdp.replica import MODEL, within
+from speculator.drafters.stored import Speculator, read_speculator, restore_speculator
+from speculator.export import exported_base_name, load_exported
+from speculator.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def find_checkpoint(path: Path) -> Checkpoint:
+    """The checkpoint at `path`, or the newest whole one in it."""
+    if step_of(path) is not None:
+        return read_checkpoint(path)
+    if checkpoint := read_newest(newest_first([path, RunFolder(path).checkpoints])):
+        return checkpoint
+    raise UserError(
+        f"{path} holds no speculator and no whole checkpoint. Give a run folder, a checkpoint or a speculator folder. "
+        "Pickled files, such as fms-fsdp's .pth checkpoints, are never opened."
+    )
+
+
+def speculator_in(checkpoint: Checkpoint) -> Speculator:
+    weights = within(f"{MODEL}drafter.", checkpoint.tensors)
+    return restore_speculator(checkpoint.state["speculator"], weights, checkpoint.path)
+
+
+def _folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
+        with explaining(name):
+            path = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    if not path.is_dir():
+        raise UserError(f"There is no folder {path}. Give a run folder, a checkpoint or a speculator folder.")
+    return RunFolder(path).speculator if RunFolder(path).speculator.is_dir() else path
+
+
+def find_ours(name: str) -> Speculator | None:
+    """None for an export, which needs its base model to be read."""
+    folder = _folder(name)
+    if not (folder / "config.json").exists():
+        return speculator_in(find_checkpoint(folder))
+    return read_speculator(folder) if "drafter" in read_json(folder / "config.json") else None
+
+
+def base_name_of(name: str) -> str:
+    """The base model that a speculator remembers."""
+    ours = find_ours(name)
+    if base_name := ours.base_name if ours else exported_base_name(_folder(name)):
+        return base_name
+    raise UserError(f"{name} does not name its base model. Give it with --model_path.")
+
+
+def find_speculator(name: str, base: BaseModel) -> Speculator:
+    if ours := find_ours(name):
+        return ours
+    drafter = load_exported(_folder(name), lambda: (base.embedding.cpu(), base.head.weight.cpu()), base.config)
+    return Speculator(drafter.eval(), base.name, base.config)
+
+
+def check_fit(speculator: Speculator, base: BaseModel) -> None:
+    """A drafter for another model of the same shape is still lossless, so that is allowed."""
+    needed = ["vocab_size"] + ["hidden_size"] * bool(speculator.drafter.taps)
+    needed += ["num_hidden_layers"] * any(layer >= 0 for layer in speculator.drafter.taps)
+    for name in needed:
+        trained, given = getattr(speculator.base_config, name), getattr(base.config, name)
+        if trained != given:
+            raise UserError(
+                f"This speculator is for {speculator.base_name}, whose {name} is {trained}; that of {base.name} is "
+                f"{given}. Use it with its own model, or train one for this model."
+            )
+    if speculator.base_name != base.name:
+        log.info("This speculator was trained for %s, and may draft poorly for %s.", speculator.base_name, base.name)

@@ -1,0 +1,63 @@
+"""The run folder: where its files are, and who may write to it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fms_fsdp.errors import UserError
+from fms_fsdp.mesh import World
+from speculator.config import TrainConfig
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.plan = path / "plan.json"
+        self.metrics = path / "metrics.jsonl"
+        self.corpus = path / "corpus"  # written by the model
+        self.prepared = path / "prepared"  # the user's data as shards
+        self.traces = path / "traces"  # the user's data with its hidden states
+        self.index = path / "index"
+        self.checkpoints = path / "checkpoints"
+        self.checkpoint_request = path / "do_ckpt"
+        self.speculator = path / "speculator"
+        self.evaluation = path / "evaluation.json"
+        self.report = path / "report.html"
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> "RunFolder":
+        default = f"runs/{Path(str(config.model_path)).name}-{config.drafter}"
+        return cls(Path(config.ckpt_save_path or default).expanduser())
+
+    @contextmanager
+    def claimed(self, world: World) -> Iterator[None]:
+        """Hold the folder for this job alone. The system lets go of the lock when its holder dies."""
+        with ExitStack() as held:
+            if problem := world.from_leader(self._claim(held) if world.leader else None):
+                raise UserError(problem)
+            yield
+
+    def _claim(self, held: ExitStack) -> str | None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(self.path / ".lock", timeout=0))
+        except Timeout:
+            return f"Another job is running in {self.path}. Wait for it, or give another --ckpt_save_path."
+        except OSError as error:
+            return f"Cannot write to {self.path}: {error.strerror}. Give another --ckpt_save_path."
+        if not self.plan.exists():
+            for path in (
+                self.config,
+                self.metrics,
+                self.corpus,
+                self.traces,
+                self.speculator,
+                self.evaluation,
+                self.report,
+            ):
+                if path.exists():
+                    return f"{path} is not from a run of ours, and would be overwritten. Give another --ckpt_save_path."
+        return None

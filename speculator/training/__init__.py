@@ -1,0 +1,1 @@
+"""From a frozen model and its data to a trained drafter."""

@@ -1,0 +1,109 @@
+"""The training loop: steps, reports and checkpoints, from where the run stands to its end."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from fms_fsdp.base.trace import Trace
+from fms_fsdp.checkpoint.keeper import Checkpoints
+from fms_fsdp.errors import UserError
+from fms_fsdp.schedule import rate_factor
+from fms_fsdp.signals import Stopped, listening
+from fms_fsdp.terminal import Progress
+from speculator.run_folder import RunFolder
+from speculator.training.reporting import Reporter
+from speculator.training.stages import Stages
+from speculator.training.trainer import StepResult, Trainer
+
+log = logging.getLogger(__name__)
+REPORTS_PER_VALIDATION = 5
+
+
+@dataclass
+class Position:
+    """How far a run has come. All randomness is keyed by the seed and the row, so this is its random state too."""
+
+    step: int = 0
+    row: int = 0
+    tokens_seen: int = 0
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    stages: Stages
+    held_out: list[Trace]
+    folder: RunFolder
+    run_id: str
+    checkpoints: Checkpoints
+    description: dict[str, Any]  # stored in every checkpoint
+
+    def run(self, position: Position) -> None:
+        config = self.stages.config
+        reporter = Reporter(self.folder, self.run_id, position.step, self.trainer, self.stages)
+        note = ""
+        with (
+            closing(reporter.tracker),
+            listening(self.folder.checkpoint_request, self.trainer.world) as requests,
+            self._profiler() as profile_step,
+            Progress("Training", config.num_steps, "steps", position.step) as progress,
+        ):
+            while position.step < config.num_steps:
+                stage = 1 if position.step < config.stage2_start_step else 2
+                rate = config.learning_rate * rate_factor(position.step, config.stage2_start_step, config.num_steps)
+                reporter.results.append(self._step(position, stage, rate))
+                profile_step()
+
+                step = position.step
+                stage_ends = step in (config.stage2_start_step, config.num_steps)
+                if stage_ends or step % config.report_interval == 0:
+                    validating = stage_ends or step % (REPORTS_PER_VALIDATION * config.report_interval) == 0
+                    measured = self.trainer.validate(self.held_out) if validating and self.held_out else {}
+                    line = reporter.report(
+                        step=step, stage=stage, lr=rate, tokens_seen=position.tokens_seen, **measured
+                    )
+                    note = f"Stage {stage}, loss {line['loss']:.3f}, accuracy {line['accuracy_by_depth'][0]:.1%}"
+
+                asked, stop = requests.poll()
+                lasting = asked or step == config.num_steps or step % config.checkpoint_interval == 0
+                if lasting or (config.checkpoint_memory_interval and step % config.checkpoint_memory_interval == 0):
+                    with self.stages.stopwatch("checkpoint"):
+                        state = {**self.description, "position": asdict(position)}
+                        self.checkpoints.save(step, self.trainer.replica.state(), state, lasting)
+                progress.show(step, note)
+                if stop:
+                    self.checkpoints.close()
+                    raise Stopped(f"Stopped with a checkpoint at step {step}. Run the same command to go on.")
+            self.checkpoints.close()
+
+    def _step(self, position: Position, stage: int, rate: float) -> StepResult:
+        parts = self.stages.parts(stage, position.row)
+        with self.stages.stopwatch("drafter"):
+            result = self.trainer.step(parts, rate)
+        # Under loss scaling an infinite gradient only means that the step was skipped.
+        if not math.isfinite(result.loss + (0 if self.trainer.replica.scaler.is_enabled() else result.grad_norm)):
+            self.checkpoints.disk.wait()
+            raise UserError(
+                f"The loss or its gradient is not finite at step {position.step + 1}. The last checkpoint is intact: "
+                "run again with a lower --learning_rate, or with --param_dtype=fp32."
+            )
+        position.step += 1
+        position.row += self.stages.config.global_batch_size
+        position.tokens_seen += result.tokens
+        return result
+
+    @contextmanager
+    def _profiler(self) -> Iterator[Callable[[], None]]:
+        config, world = self.stages.config, self.trainer.world
+        if not config.use_profiler or (config.profiler_rank0_only and not world.leader):
+            yield lambda: None
+            return
+        path = self.folder.path / f"profile_rank{world.rank}.json"
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1)
+        with torch.profiler.profile(schedule=schedule, on_trace_ready=lambda p: p.export_chrome_trace(str(path))) as p:
+            yield p.step

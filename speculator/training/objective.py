@@ -1,0 +1,142 @@
+"""What a drafter is trained to do. The alignment of entries, depths and targets is written here and nowhere else.
+
+Entry `t` is the features at `t` with token `t+1`. Depth `d` is fed token `t+1+d` and predicts token `t+2+d`; its
+teacher is the base model's distribution at `t+1+d`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fms_fsdp.base.model import Head
+from fms_fsdp.base.trace import FINAL, Trace
+from speculator.drafters.interface import Drafter, Entries
+from speculator.training.losses import LOSSES, WHOLE_TEACHER, ChunkedHead, Targets
+
+# Logits in a chunk: on a CPU few enough to stay in cache, on a GPU enough to fill it.
+CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
+LEAST_CHUNK_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A trace with the entries chosen from it. The index tensors are on the host."""
+
+    trace: Trace
+    positions: Tensor  # [rows, entries]
+    tokens: Tensor  # [rows, entries, depth + 1]: tokens t+1 onwards
+    valid: Tensor  # [rows, entries, depth]: the target counts, and nothing up to it leaves the document
+
+    def entries(self, device: torch.device) -> Entries:
+        return Entries(self.positions.to(device), self.tokens[..., :-1].to(device))
+
+
+def align(trace: Trace, depth: int, share: float = 1.0, seeds: Sequence[Sequence[int]] = ()) -> Batch:
+    """Choose the entries that have a target, or a `share` of them drawn with each row's own seed."""
+    rows, length = trace.tokens.shape
+    starts = torch.arange(max(length - depth - 1, 1))
+    ahead = starts[:, None] + 1 + torch.arange(depth + 1)
+    inside, ahead = ahead < length, ahead.clamp(max=length - 1)
+    counts = inside & trace.mask[:, ahead] & (trace.documents[:, ahead] == trace.documents[:, starts, None])
+    valid = counts.cummin(-1).values[..., 1:]
+    chosen = valid[..., 0].clone()
+    if share < 1:
+        for row, seed in enumerate(seeds):
+            candidates = np.random.default_rng(list(seed)).permutation(chosen[row].nonzero()[:, 0].numpy())
+            chosen[row, candidates[int(np.ceil(share * len(candidates))) :]] = False
+    positions = chosen.long().argsort(dim=1, descending=True, stable=True)[:, : max(int(chosen.sum(1).max()), 1)]
+    at = torch.arange(rows)[:, None], positions
+    return Batch(trace, positions, trace.tokens[:, ahead][at], (valid & chosen[..., None])[at])
+
+
+@dataclass(frozen=True)
+class ObjectiveOptions:
+    loss: str = "kl"
+    teacher_temperature: float = 1.0
+    depth_decay: float = 1.0
+    fsdp_activation_checkpointing: bool = False
+    use_torch_compile: bool = False
+
+
+class Objective(nn.Module):
+    """The root module of training: all that touches the drafter's parameters runs inside its forward."""
+
+    def __init__(self, drafter: Drafter, head: Head, options: ObjectiveOptions) -> None:
+        super().__init__()
+        self.drafter, self.options = drafter, options
+        self.depth = 1 if drafter.same_at_every_depth else drafter.shape.depth
+        self.vocabulary = drafter.vocabulary.to(head.weight.device)
+        self.reduced = len(self.vocabulary) < len(head.weight)
+        self.whole_teacher = options.loss in WHOLE_TEACHER
+        self.teacher = head.restrict(self.vocabulary) if self.reduced and not self.whole_teacher else head
+        self.draft_ids = torch.full([len(head.weight)], -1)
+        self.draft_ids[drafter.vocabulary.cpu()] = torch.arange(len(self.vocabulary))
+        self.unroll = torch.compile(drafter.unroll) if options.use_torch_compile else drafter.unroll
+
+    def align(self, trace: Trace, seeds: Sequence[Sequence[int]]) -> Batch:
+        return align(trace, self.depth, self.drafter.entry_share, seeds)
+
+    def forward(self, batch: Batch, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """This batch's part of the loss, given the count of targets at each depth in the whole step.
+
+        Also returns the unweighted part at each depth, and [rows, entries, depth]: where the best draft was the text's.
+        """
+        device = self.vocabulary.device
+        inputs = batch.trace, batch.entries(device)
+        recompute = self.options.fsdp_activation_checkpointing
+        outputs = checkpoint(self.unroll, *inputs, use_reentrant=False) if recompute else self.unroll(*inputs)
+        depths = batch.valid.shape[-1]
+        labels = self.draft_ids[batch.tokens[..., 1:]]
+        # Where the text leaves the draft vocabulary, a teacher renormalised within it has nothing to teach.
+        taught = batch.valid if self.whole_teacher else batch.valid & (labels >= 0)
+        sources = batch.positions[..., None] + 1 + torch.arange(depths)
+        sources = sources + batch.trace.tokens.shape[1] * torch.arange(len(sources))[:, None, None]
+        weights = self.options.depth_decay ** torch.arange(depths) / counts.clamp(min=1)
+
+        total, by_depth = outputs.new_zeros((), dtype=torch.float32), torch.zeros(depths, device=device)
+        hits = torch.zeros(batch.valid.numel(), dtype=torch.bool, device=device)
+        heads = self.drafter.heads()
+        for number, head in enumerate(heads):
+            served = taught if len(heads) == 1 else taught & (torch.arange(depths) == number)
+            pairs = served.flatten().nonzero()[:, 0]
+            pairs = pairs[sources.flatten()[pairs].argsort(stable=True)]  # those with one teacher share a chunk
+            pair_labels, pair_weights = labels.flatten()[pairs].to(device), weights[pairs % depths].to(device)
+            chunks = self._chunks(batch.trace, sources.flatten()[pairs], pair_labels.clamp(min=0), pair_weights)
+            pairs = pairs.to(device)
+            states = outputs.flatten(0, 2).index_select(0, pairs)
+            extra = self.drafter.needs_acceptance
+            loss, values, best, accepted = ChunkedHead.apply(states, head, LOSSES[self.options.loss], chunks, extra)
+            total = total + loss + (self.drafter.extra_loss(states, accepted) / int(counts.sum().clamp(min=1)))
+            by_depth.index_add_(0, pairs % depths, values)
+            hits[pairs] = best == pair_labels
+        return total, by_depth / counts.clamp(min=1).to(device), hits.view(batch.valid.shape)
+
+    def _chunks(self, trace: Trace, sources: Tensor, labels: Tensor, weights: Tensor) -> Iterator[Targets]:
+        hidden = trace.states[FINAL].flatten(0, 1)
+        size = max(CHUNK_LOGITS[hidden.device.type] // len(self.teacher.weight), LEAST_CHUNK_ROWS)
+        for start in range(0, len(sources), size):
+            span, teacher = slice(start, start + size), None
+            if self.options.loss != "ce" or self.drafter.needs_acceptance:
+                distinct, repeats = sources[span].unique_consecutive(return_inverse=True)
+                teacher = self.teacher(hidden[distinct]).div_(self.options.teacher_temperature).log_softmax(-1)
+                if self.reduced and self.whole_teacher:
+                    teacher = teacher.index_select(1, self.vocabulary)
+                # Far in the tail, exp gives subnormal numbers, on which processors are very slow.
+                teacher = teacher.clamp_(min=-60).index_select(0, repeats.to(hidden.device))
+            yield Targets(labels[span], weights[span], teacher)
+
+
+def chain_passes(batch: Batch, hits: Tensor) -> tuple[int, int]:
+    """The tokens and the passes of drafting a chain along the batch's text. Every entry must have been chosen."""
+    runs = hits.cpu().cummin(-1).values.sum(-1)
+    tokens = passes = 0
+    for positions, valid, lengths in zip(batch.positions.tolist(), batch.valid[..., 0].tolist(), runs.tolist()):
+        resume = 0
+        for position, usable, length in zip(positions, valid, lengths):
+            if usable and position >= resume:
+                tokens, passes, resume = tokens + 1 + length, passes + 1, position + 1 + length
+    return tokens, passes

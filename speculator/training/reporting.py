@@ -1,0 +1,72 @@
+"""Turning steps into lines of metrics, for the run folder and the tracker."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from fms_fsdp.metrics import MetricsFile, peak_flops, peak_memory
+from fms_fsdp.trackers import Tracker
+from speculator.run_folder import RunFolder
+from speculator.training.stages import Stages
+from speculator.training.trainer import StepResult, Trainer
+
+PARTS = "data", "base", "drafter", "checkpoint"
+
+
+class Reporter:
+    def __init__(self, folder: RunFolder, run_id: str, step: int, trainer: Trainer, stages: Stages) -> None:
+        config, self.stages, self.world = stages.config, stages, trainer.world
+        self.file = MetricsFile(folder.metrics, step) if self.world.leader else None
+        self.tracker = Tracker(
+            config.tracker if self.world.leader else None,
+            Path(config.tracker_dir or folder.path / "tracker"),
+            config.tracker_project_name,
+            config.tracker_run_id or run_id,
+            asdict(config),
+        )
+        self.peak_flops = peak_flops(self.world.device, stages.base.embedding.dtype) * self.world.size
+        self.base_flops, self.target_flops = _flops(trainer, stages)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.results: list[StepResult] = []
+        self.start = time.perf_counter()
+        self.stages.stopwatch.seconds.clear()
+
+    def report(self, **given: Any) -> dict[str, Any]:
+        """Write one line, of the steps since the last. `given` holds at least `step` and `stage`."""
+        results, seconds, steps = self.results, time.perf_counter() - self.start, len(self.results)
+        tokens = sum(result.tokens for result in results)
+        targets = sum(result.targets_by_depth for result in results)
+        replayed = given["stage"] == 1 and self.stages.columns
+        flops = (0 if replayed else self.base_flops * tokens) + self.target_flops * int(targets.sum())
+        line = {
+            **given,
+            "loss": fmean(result.loss for result in results),
+            "loss_by_depth": (sum(result.loss_by_depth for result in results) / steps).tolist(),
+            "accuracy_by_depth": (sum(result.hits_by_depth for result in results) / targets.clamp(min=1)).tolist(),
+            "grad_norm": fmean(result.grad_norm for result in results),
+            "tokens_per_second": tokens / seconds,
+            "mfu": flops / seconds / self.peak_flops,
+            "peak_memory_gb": max(self.world.gather(peak_memory(self.world.device))) / 1e9,
+            **{f"{part}_seconds": self.stages.stopwatch.seconds[part] / steps for part in PARTS},
+        }
+        if self.file:
+            self.file.append(line)
+        self.tracker.send(line["step"], line)
+        self._reset()
+        return line
+
+
+def _flops(trainer: Trainer, stages: Stages) -> tuple[float, float]:
+    """The arithmetic of matrix products, attention aside: the base model's for a token, the drafter's for a target."""
+    drafter, config = trainer.objective.drafter, stages.base.config
+    blocks = sum(parameter.numel() for block in stages.base.blocks for parameter in block.parameters())
+    active = (getattr(config, "num_experts_per_tok", None) or 1) / (getattr(config, "num_local_experts", None) or 1)
+    # A table with a row for each token is looked up, or is the head, which is counted apart.
+    tables = drafter.shape.vocab_size, drafter.shape.draft_vocab_size
+    body = sum(parameter.numel() for parameter in drafter.parameters() if len(parameter) not in tables)
+    head = drafter.heads()[0]
+    return 2 * blocks * active, 6 * body + (6 if head.requires_grad else 4) * head.numel()

@@ -1,0 +1,89 @@
+"""The drafter that a run starts from: a new one, or one that exists already."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.checkpoint.format import newest_first
+from fms_fsdp.data.corpus import Corpus
+from fms_fsdp.errors import UserError
+from speculator.config import Settled
+from speculator.drafters import FAMILIES, family_of
+from speculator.drafters.interface import Drafter, Sizes
+from speculator.locate import check_fit, find_checkpoint, find_speculator, speculator_in
+from speculator.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Its shape is known before the data is; its vocabulary and weights only after."""
+
+    family: str
+    shape: Any
+    existing: Drafter | None = None
+    row: int = 0
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        with torch.device("meta"):
+            return FAMILIES[self.family](self.shape).taps
+
+    def settings(self) -> dict[str, Any]:
+        """Settings that were left to the family, as it resolved them."""
+        return {"drafter": self.family, "n_speculator_heads": self.shape.depth, "speculator_width": self.shape.width}
+
+    def build(self, base: BaseModel, corpus: Corpus | None, seed: int) -> Drafter:
+        """The same weights on every rank."""
+        if self.existing is not None:
+            for parameter in self.existing.parameters():
+                parameter.data = parameter.data.float()
+            return self.existing.train().requires_grad_()
+        torch.manual_seed(seed)
+        drafter = FAMILIES[self.family](self.shape)
+        if corpus is not None and self.shape.draft_vocab_size < self.shape.vocab_size:
+            # Among equals the lower id wins: tokenizers number their commoner pieces first.
+            commonest = np.argsort(-corpus.token_counts(), kind="stable")[: self.shape.draft_vocab_size]
+            drafter.vocabulary = torch.from_numpy(np.sort(commonest))
+        return drafter.initialize(base.embedding.cpu(), base.head.weight.cpu()[drafter.vocabulary])
+
+
+def choose_start(base: BaseModel, config: Settled, resuming: bool) -> Start:
+    if config.init_from:
+        return _existing(find_speculator(config.init_from, base), base)
+    if config.ckpt_load_path and Path(config.ckpt_load_path).resolve() != RunFolder.of(config).path.resolve():
+        path = Path(config.ckpt_load_path).expanduser()
+        if path.is_file() or newest_first([path, RunFolder(path).checkpoints]) or path.name.endswith("_ckp"):
+            checkpoint = find_checkpoint(path)
+            row = checkpoint.state["position"]["row"] if config.resuming_dataset else 0
+            return _existing(speculator_in(checkpoint), base, row)
+        if not resuming:
+            log.info("There is no checkpoint in %s, so training starts from new weights.", path)
+
+    family, vocab_size = FAMILIES[config.drafter], base.config.vocab_size
+    if config.speculator_tables == "base" and base.embedding.shape[1] != base.head.weight.shape[1]:
+        raise UserError("This model's embedding and head differ in width. Add --speculator_tables=random.")
+    sizes = Sizes(
+        depth=config.n_speculator_heads or family.default_depth,
+        draft_vocab_size=min(config.draft_vocab_size or vocab_size, vocab_size),
+        width=config.speculator_width,
+        layers=config.speculator_layers,
+        attention_heads=config.speculator_attention_heads,
+        tie_weights=config.speculator_tie_weights,
+        scale_input=config.speculator_scale_input,
+        tables=config.speculator_tables,
+        previous_token_rank=config.previous_token_rank,
+        confidence_head=config.confidence_head,
+    )
+    return Start(config.drafter, family.shape_for(base.config, sizes))
+
+
+def _existing(speculator: Any, base: BaseModel, row: int = 0) -> Start:
+    check_fit(speculator, base)
+    return Start(family_of(speculator.drafter), speculator.drafter.shape, speculator.drafter, row)

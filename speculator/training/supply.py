@@ -1,0 +1,135 @@
+"""Getting the data ready to train on: the model's own corpus, or the user's, with hidden states stored for replay."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fms_fsdp.base.generation import generate
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.data.corpus import Corpus
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.prepare import ensure_shards
+from fms_fsdp.data.stream import Stream
+from fms_fsdp.options import subset
+from fms_fsdp.terminal import Progress
+from fms_fsdp.traces import read_rows, state_columns, store_traces
+from speculator.drafters import FAMILIES
+from speculator.drafters.interface import Sizes
+from speculator.run_folder import RunFolder
+from speculator.training import sizing
+from speculator.training.answers import answerer
+from speculator.training.plan import Plan
+from speculator.training.self_corpus import TOP_K, Interview
+
+# Rows are read at least this long for storing, so that most documents keep their context.
+RECORDED_LENGTH = 512
+RECORDED_SHARD_TOKENS = 2**13
+
+
+@dataclass
+class Supply:
+    base: BaseModel
+    fingerprint: str
+    layers: tuple[int, ...]  # those that the drafter reads, and FINAL
+    plan: Plan
+    folder: RunFolder
+
+    def corpus(self) -> Corpus:
+        """The text to train on."""
+        config = self.plan.config
+        if not config.data_path:
+            self._write_corpus()
+            return self._open(DataOptions(str(self.folder.corpus), validation_share=config.validation_share))
+        options = ensure_shards(
+            subset(config, DataOptions),
+            self.folder.prepared,
+            self.base.tokenizer,
+            regenerate=config.regenerate,
+            answer=answerer(lambda: self.base, config.answer_length, config.seed),
+            answerer_identity=f"{self.fingerprint} {config.answer_length} {config.seed}",
+            context_length=self.base.context_length,
+            world=self.base.layout.world,
+        )
+        return self._open(options)
+
+    def stored_columns(self, corpus: Corpus) -> dict[int, str]:
+        """The columns of the states that the drafter needs, if the corpus holds them all."""
+        columns = state_columns(self.layers, self.fingerprint)
+        return columns if corpus.columns >= set(columns.values()) else {}
+
+    def replayable(self, corpus: Corpus) -> Corpus:
+        """The corpus that stage 1 reads: `corpus`, or as much of it as pays to store with its hidden states."""
+        config, base = self.plan.config, self.base
+        if self.stored_columns(corpus) or config.replay_tokens == 0 or config.stage2_start_step == 0:
+            return corpus
+        length = min(max(config.seq_length, RECORDED_LENGTH), base.context_length)
+        stream = Stream(corpus, length, config.seed)
+        if config.replay_tokens is None:
+            rate = length / sizing.seconds_for(lambda: read_rows(base, [stream.row(0)], self.layers), base, 1)
+            tokens = min(
+                corpus.tokens, int(rate * base.layout.world.size * self.plan.seconds_left * sizing.CORPUS_SHARE)
+            )
+            config = self.plan.settle(replay_tokens=max(tokens, 0) if self._fits(tokens, self.layers) else 0)
+        if not config.replay_tokens:
+            return corpus
+        # Equal shards that come to little more than what was asked.
+        rows = -(-config.replay_tokens // length)
+        each = -(-rows // -(-config.replay_tokens // max(RECORDED_SHARD_TOKENS, length)))
+
+        def read(shard: int) -> Trace:
+            return read_rows(base, [stream.row(shard * each + row) for row in range(each)], self.layers)
+
+        self._store("Reading the corpus", self.folder.traces, read, self.layers, config.replay_tokens)
+        return self._open(DataOptions(str(self.folder.traces)))
+
+    def _write_corpus(self) -> None:
+        config, base = self.plan.config, self.base
+        length = min(config.answer_length * 3 // 2, base.context_length)
+        rows = min(config.generation_batch_size, sizing.rows_that_fit(base, length))
+        if config.corpus_tokens is None:
+            if self.plan.budgeted:
+                tokens = sizing.generation_rate(base, rows, length) * self.plan.seconds_left * sizing.CORPUS_SHARE
+            else:
+                steps = min(config.stage2_start_step, config.num_steps)
+                tokens = steps * config.global_batch_size * config.seq_length / sizing.EPOCHS
+            config = self.plan.settle(corpus_tokens=max(int(tokens), 4 * length))
+        self.plan.insist(corpus_tokens=config.corpus_tokens, answer_length=config.answer_length)
+        # Enough shards that the last one overshoots by little.
+        rows = min(rows, max(config.corpus_tokens // (4 * length), 2))
+        interview = Interview(base, config.answer_length, config.seed)
+        # With the layers of every family, one corpus serves them all.
+        choices = self._every_family_layers(), self.layers
+        layers = next((layers for layers in choices if self._fits(config.corpus_tokens, layers)), ())
+
+        def write(shard: int) -> Trace:
+            return generate(base, [interview.script(shard * rows + row) for row in range(rows)], layers, TOP_K)
+
+        self._store("Writing the corpus", self.folder.corpus, write, layers, config.corpus_tokens)
+
+    def _every_family_layers(self) -> tuple[int, ...]:
+        sizes = Sizes(depth=1, draft_vocab_size=1)
+        with torch.device("meta"):
+            drafters = [family(family.shape_for(self.base.config, sizes)) for family in FAMILIES.values()]
+        return tuple({FINAL, *self.layers, *(layer for drafter in drafters for layer in drafter.taps)})
+
+    def _fits(self, tokens: int, layers: tuple[int, ...]) -> bool:
+        return tokens * len(layers) * self.base.config.hidden_size * 2 <= self.plan.config.trace_gb * 1e9
+
+    def _store(
+        self, title: str, folder: Path, make: Callable[[int], Trace], layers: tuple[int, ...], tokens: int
+    ) -> None:
+        self.plan.settle()
+        rounds = store_traces(self.base, folder, make, state_columns(layers, self.fingerprint), tokens)
+        with Progress(title, tokens, "tokens") as progress:
+            start = time.perf_counter()
+            for stored in rounds:
+                progress.show(stored)
+                self.plan.spend(time.perf_counter() - start)
+                start = time.perf_counter()
+
+    def _open(self, options: DataOptions) -> Corpus:
+        return Corpus(options, self.base.tokenizer, self.base.config.vocab_size, self.folder.index)

@@ -1,0 +1,68 @@
+"""One step of training, and one measurement on held-out text."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.trace import Trace
+from fms_fsdp.options import subset
+from fms_fsdp.replica import Replica, ReplicaOptions
+from speculator.config import Settled
+from speculator.drafters.interface import Drafter
+from speculator.training.objective import Objective, ObjectiveOptions, align, chain_passes
+from speculator.training.stages import Part
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Of the whole step, over all ranks."""
+
+    loss: float
+    loss_by_depth: Tensor
+    hits_by_depth: Tensor
+    targets_by_depth: Tensor
+    tokens: int
+    grad_norm: float
+
+
+class Trainer:
+    def __init__(self, drafter: Drafter, base: BaseModel, config: Settled) -> None:
+        self.world = base.layout.world
+        self.objective = Objective(drafter, base.head, subset(config, ObjectiveOptions))
+        self.replica = Replica(self.objective, subset(config, ReplicaOptions), self.world)
+
+    def step(self, parts: list[Part], learning_rate: float) -> StepResult:
+        batches = [self.objective.align(trace, seeds) for trace, seeds in parts]
+        # Dividing by the step's own counts makes the loss the same however its rows are split.
+        counts = self.world.sum(torch.stack([batch.valid.sum((0, 1)) for batch in batches]).sum(0))
+        sums = torch.zeros(1 + 2 * len(counts), device=self.world.device)
+        for batch in batches:
+            loss, by_depth, hits = self.replica(batch, counts)
+            self.replica.backward(loss, last=batch is batches[-1])
+            sums += torch.cat([loss.detach()[None], by_depth.detach(), hits.sum((0, 1))])
+        norm = self.replica.step(learning_rate)
+        loss, by_depth, hits = self.world.sum(sums).split([1, len(counts), len(counts)])
+        tokens = self.world.sum(torch.tensor(sum(int(trace.mask.sum()) for trace, _ in parts)))
+        return StepResult(float(loss), by_depth, hits, counts, int(tokens), float(norm))
+
+    @torch.no_grad()
+    def validate(self, traces: list[Trace]) -> dict[str, float]:
+        """The loss on these traces, and the acceptance length of a chain drafted along their text.
+
+        Every rank is given the same traces.
+        """
+        batches = [align(trace, self.objective.drafter.shape.depth) for trace in traces]
+        counts = torch.stack([batch.valid.sum((0, 1)) for batch in batches]).sum(0)
+        weights = self.objective.options.depth_decay ** torch.arange(self.objective.depth)
+        loss, tokens, passes = 0.0, 0, 0
+        for batch in batches:
+            _, by_depth, hits = self.replica(batch, counts)
+            emitted, made = chain_passes(batch, hits)
+            loss, tokens, passes = (
+                loss + float(by_depth.cpu()[: len(weights)] @ weights),
+                tokens + emitted,
+                passes + made,
+            )
+        return {"validation_loss": loss, "validation_acceptance_length": tokens / passes} if passes else {}
