@@ -1,6 +1,6 @@
 """The outputs of any modules of the frozen model, however it lies over the ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 

@@ -105,7 +105,7 @@ class TransformersModel(BaseModel):
             visible = queries[:, :, None] >= keys[:, None, :]
         if not limited:
             return self._additive(visible)
-        limits = {
+        limits: dict[str, Tensor | bool] = {
             "full_attention": True,
             "sliding_attention": queries[:, :, None] - keys[:, None, :] < window,
             "chunked_attention": queries[:, :, None] // chunk == keys[:, None, :] // chunk,

@@ -32,7 +32,7 @@ EXPERT_NAMES = {
 }
 
 
-def _store(keys: Tensor, values: Tensor, layer: int, _: None, *, cache: KVCache | None, **__: Any) -> tuple[Any, ...]:
+def _store(keys: Tensor, values: Tensor, layer: Any, _: Any, /, *, cache: KVCache | None, **__: Any) -> tuple[Any, ...]:
     """Write to our cache. Where ibm-fms would pass a layer's past keys, we pass its number."""
     keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     return *((keys, values) if cache is None else cache.write(layer, keys, values)), None, None

@@ -17,7 +17,7 @@ from fms_fsdp.errors import UserError
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 CURES = {
     GatedRepoError: "It is gated: accept its licence on huggingface.co, then run `hf auth login`.",
-    RepositoryNotFoundError: "No such folder or hub model: check the spelling, or run `hf auth login` if it is private.",
+    RepositoryNotFoundError: "No such folder or hub model: check the name, or run `hf auth login` if it is private.",
     HFValidationError: "There is no such folder, and it is not a hub name such as owner/model.",
     LocalEntryNotFoundError: "The hub did not give it, and it is not cached: check the name and the network, or give "
     "a folder.",
