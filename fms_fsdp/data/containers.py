@@ -31,7 +31,7 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "train", "prompts", "questions", "instructions")
 # Bytes that are not UTF-8 arrive as surrogates, and UTF-16 as NULs, so that they spoil one row and not the file.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
-_NOT_UTF8 = "is not UTF-8 text: save the file as UTF-8"
+_NOT_UTF8 = "holds a NUL or bytes that are not UTF-8: save the file as UTF-8"
 
 
 def container(path: Path) -> str:
@@ -81,7 +81,12 @@ def _each_line(path: Path, parse: Callable[[str], Any]) -> Rows:
 
 
 def _json_lines(path: Path, col_name: str | None) -> Rows:
-    return _each_line(path, parse_json)
+    def parse(line: str) -> Any:
+        if line.rstrip() == "[":
+            raise UserError(f"{path} holds a JSON array, not a row on each line. Name it .json.")
+        return parse_json(line)
+
+    return _each_line(path, parse)
 
 
 def _json(path: Path, col_name: str | None) -> Rows:
@@ -122,12 +127,14 @@ def _table(path: Path, col_name: str | None) -> Rows:
     if not "".join(top).strip():
         return
     title_lines, delimiter = _find_header(path, top, col_name)
-    reader = csv.reader(itertools.chain(top[title_lines:], lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        itertools.chain(top[title_lines:], lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     header: list[str] = []
     while True:
         line = title_lines + reader.line_num + 1
         try:
-            cells = next(reader)
+            cells = [cell.strip() for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:
@@ -137,19 +144,24 @@ def _table(path: Path, col_name: str | None) -> Rows:
             yield f"line {line}", BadRow("has a misplaced quote", error)
             continue
         if not header:
-            header = cells
-            if twice := {name for name in header if name.strip() and header.count(name) > 1}:
+            header = _trimmed(cells)
+            if twice := {name for name in header if name and header.count(name) > 1}:
                 raise UserError(f"{path}, line {line}, has more than one column named {min(twice)}. Rename one.")
-        elif cells != header and "".join(cells).strip():
-            yield f"line {line}", _table_row(header, cells)
+        elif _trimmed(cells) not in ([], header):
+            yield f"line {line}", _table_row(header, _trimmed(cells))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Spreadsheets pad every row to the width of the widest."""
+    return cells[: max((count for count, cell in enumerate(cells, 1) if cell), default=0)]
 
 
 def _table_row(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
     if _undecoded("".join(cells)):
         return BadRow(_NOT_UTF8)
-    if "".join(cells[len(header) :]).strip():
+    if len(cells) > len(header):
         return BadRow("has more cells than the header: put quotes around text that holds the separator")
-    return {name: cell for name, cell in itertools.zip_longest(header, cells[: len(header)], fillvalue="") if name}
+    return {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
 
 
 def _find_header(path: Path, top: list[str], col_name: str | None) -> tuple[int, str]:
@@ -158,7 +170,7 @@ def _find_header(path: Path, top: list[str], col_name: str | None) -> tuple[int,
     delimiters = "\t,;|" if container(path) == ".tsv" else ",;\t|"
 
     def score(candidate: tuple[int, str]) -> int:
-        cells = next(csv.reader([top[candidate[0]]], delimiter=candidate[1]), [])
+        cells = next(csv.reader([top[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
         return len(known.intersection(map(plain_name, cells)))
 
     best = max(itertools.product(range(len(top)), delimiters), key=score)

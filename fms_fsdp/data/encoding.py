@@ -57,9 +57,9 @@ def _overlapping(encoding: Any, start: int, stop: int) -> slice:
     """The tokens that overlap a range of characters. Bisection, as listing every offset costs more than the search."""
     positions = range(len(encoding))
 
-    def characters(position: int) -> tuple[float, float]:
+    def characters(position: int) -> tuple[int, int]:
         # Tokens that the tokenizer adds around the text have no characters.
-        return encoding.token_to_chars(position) or ((np.inf, np.inf) if position else (-1, -1))
+        return encoding.token_to_chars(position) or ((stop, stop) if position else (-1, -1))
 
     return slice(
         bisect.bisect_right(positions, start, key=lambda position: characters(position)[1]),

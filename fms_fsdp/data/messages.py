@@ -44,7 +44,7 @@ def read_message(value: Any) -> Message:
         else:
             raise BadRow("has content that is not text", kind)
 
-    message = {"role": role, "content": "".join(map(as_text, texts))}
+    message: Message = {"role": role, "content": "".join(map(as_text, texts))}
     message |= {name: as_text(fields[name]) for name in ("name", "tool_call_id") if name in fields}
     if reasoning := "".join(map(as_text, thoughts)):
         message["reasoning_content"] = reasoning

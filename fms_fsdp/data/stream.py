@@ -85,7 +85,7 @@ class Stream:
         if len(turns):
             cap = max(LONGEST_PROMPT, length)
             # Later epochs go on to later turns. An overlong prompt keeps its end, which cues the answer.
-            end = turns[epoch % max(np.count_nonzero(turns <= cap), 1)]
+            end = turns[epoch % max(int((turns <= cap).sum()), 1)]
             return tokens[max(end - cap, 0) : end].tolist()
         # Nothing follows a document's closing delimiter, so a prompt stops short of it.
         usable = max(len(tokens) - 1, 1)

@@ -30,9 +30,15 @@ class Template:
         self._tokenizer = tokenizer
         # A template writes its own BOS token, and the tokenizer must not add a second.
         self.adds_special_tokens = not tokenizer.chat_template
-        call = {"id": "call00001", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+        # The templates of models that also see images may take content only as a list of parts.
+        self._needs_parts = False
+        if _PROBE not in self._probe(_QUESTION, answer(_PROBE)):
+            self._needs_parts = _PROBE in self._probe(_as_parts(_QUESTION), _as_parts(answer(_PROBE)))
+        call: Message = {"id": "call00001", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
         self._shows_system = _PROBE in self._probe({"role": "system", "content": _PROBE}, _QUESTION)
         self._shows_calls = _PROBE in self._probe(_QUESTION, answer("") | {"tool_calls": [call]})
+        result = {"role": "tool", "content": "Result" + _PROBE, "tool_call_id": call["id"]}
+        self._shows_results = result["content"] in self._probe(_QUESTION, answer("") | {"tool_calls": [call]}, result)
         self._shows_reasoning = _PROBE in self._probe(_QUESTION, answer("Hi") | _reasoning(_PROBE))
         # What closes an answer is the model's own up to the first special token; the rest is the template's.
         self._closing = self._probe(_QUESTION, answer(_PROBE)).partition(_PROBE)[2]
@@ -64,18 +70,20 @@ class Template:
     def _turn(self, history: list[Message], message: Message, tools: list[Any] | None) -> tuple[str, int]:
         """The chat up to and including a message, and where the model's part of it starts."""
         prompt, text = self._render(history, tools, cue=True), self._render([*history, message], tools)
-        if text.startswith(prompt):
-            return text, len(prompt)
-        # A prompt can open a reasoning block that the template removes from every finished turn.
-        start = shared_length(text, self._render([*history, answer("\N{OBJECT REPLACEMENT CHARACTER}")], tools))
-        opening, content = prompt[start:].strip(), message["content"].lstrip()
-        if opening and prompt.startswith(text[:start]) and content.startswith(opening):
-            return prompt + content.removeprefix(opening).lstrip() + self._closing, len(prompt)
+        start = len(prompt)
+        if not text.startswith(prompt):
+            # The template lays out a finished turn in another way. Two finished turns differ where the answer starts.
+            start = shared_length(text, self._render([*history, answer("\N{OBJECT REPLACEMENT CHARACTER}")], tools))
+        content = message["content"].strip()
+        if _lost_its_beginning(content, text.removesuffix(self._closing), start):
+            # Some templates remove the reasoning from every finished turn, and open it in the prompt.
+            opened = prompt[start:].strip()
+            return prompt + content.removeprefix(opened).lstrip() + self._closing, len(prompt)
         return text, start
 
     def _adapt(self, messages: list[Message]) -> list[Message]:
         """Moves into the content whatever the template would drop or refuse."""
-        adapted = [self._adapt_message(message) if len(message) > 2 else message for message in messages]
+        adapted = [self._adapt_message(message) for message in messages]
         if not self._shows_system and [message["role"] for message in adapted[:2]] == ["system", "user"]:
             adapted[:2] = [adapted[1] | {"content": f"{adapted[0]['content']}\n\n{adapted[1]['content']}"}]
         return adapted
@@ -87,6 +95,8 @@ class Template:
                 json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.pop("tool_calls")
             ]
             message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        if message["role"] == "tool" and not self._shows_results:
+            message["role"] = "user"
         if reasoning := message.pop("reasoning_content", None):
             inline = {"content": f"<think>\n{reasoning}\n</think>\n\n{message['content']}"}
             message |= _reasoning(reasoning) if self._shows_reasoning else inline
@@ -96,6 +106,8 @@ class Template:
         if self.adds_special_tokens:
             end = self._tokenizer.eos_token or ""
             return "\n".join(message["content"] + end * (message["role"] == "assistant") for message in messages)
+        if self._needs_parts:
+            messages = [_as_parts(message) for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(messages, tools, add_generation_prompt=cue, tokenize=False)
             text.encode()
@@ -113,6 +125,17 @@ class Template:
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """The length of the prefix that both have."""
     return next((n for n, pair in enumerate(zip(one, other)) if pair[0] != pair[1]), min(len(one), len(other)))
+
+
+def _lost_its_beginning(content: str, text: str, start: int) -> bool:
+    if text.endswith(content):
+        return False
+    said, whole, shown = ("".join(part.split()) for part in (content, text, text[start:]))
+    return said.endswith(shown) and not whole.endswith(said)
+
+
+def _as_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _reasoning(text: str) -> dict[str, str]:
