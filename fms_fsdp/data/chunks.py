@@ -12,7 +12,7 @@ from fms_fsdp.data.sources import Record
 from fms_fsdp.data.summary import Summary, marked
 
 CHUNK_ROWS = 16_384
-CHUNK_CHARACTERS = 16 << 20
+CHUNK_CHARACTERS = 8 << 20
 # The tokenizer's results take a hundred bytes for each token, so it gets far less than a chunk at once.
 BATCH_CHARACTERS = 1 << 20
 

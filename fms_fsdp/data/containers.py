@@ -42,7 +42,7 @@ def container(path: Path) -> str:
 def read_rows(path: Path, col_name: str | None = None) -> Rows:
     try:
         yield from READERS[container(path)](path, col_name)
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
+    except (OSError, EOFError, ValueError, OverflowError, lzma.LZMAError, pa.ArrowException) as error:
         raise damaged(path, error) from None
 
 
@@ -211,8 +211,10 @@ def _batches(batches: Iterator[Any], col_name: str | None) -> Rows:
             names = {column, "mask"}.intersection(batch.schema.names)
             yield f"batch {next(numbers)}", {name: batch[name].to_numpy(zero_copy_only=False) for name in names}
         else:
-            for start in range(0, len(batch), 256):
-                yield from ((f"row {next(numbers)}", row) for row in batch.slice(start, 256).to_pylist())
+            # Logs carry times, which are not data, and which Python cannot always represent.
+            cells = batch.select([n for n, kind in enumerate(batch.schema.types) if not pa.types.is_temporal(kind)])
+            for start in range(0, len(cells), 256):
+                yield from ((f"row {next(numbers)}", row) for row in cells.slice(start, 256).to_pylist())
 
 
 READERS: dict[str, Callable[[Path, str | None], Rows]] = {

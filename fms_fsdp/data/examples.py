@@ -34,6 +34,11 @@ class Chat:
     tools: list[Any] | None = None
 
     @property
+    def opening(self) -> int:
+        """The number of messages up to the user's first. An assistant's greeting among them answers nothing."""
+        return [message["role"] for message in self.messages].index("user") + 1
+
+    @property
     def unanswered(self) -> int | None:
         """The position of the first turn that waits for the model's answer."""
         return next((turn for turn, message in enumerate(self.messages) if message["content"] is None), None)
@@ -47,10 +52,9 @@ class Chat:
 
     def without_answers(self) -> "Chat":
         """Calls of tools stay, since the results that follow them would make no sense after another answer."""
-        return Chat(
-            [answer(None) if m["role"] == "assistant" and "tool_calls" not in m else m for m in self.messages],
-            self.tools,
-        )
+        opening, rest = self.messages[: self.opening], self.messages[self.opening :]
+        rest = [answer(None) if m["role"] == "assistant" and "tool_calls" not in m else m for m in rest]
+        return Chat(opening + rest, self.tools)
 
 
 Example = Text | Ids | Chat

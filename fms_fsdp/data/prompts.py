@@ -69,5 +69,4 @@ def _prompt(example: Example, category: str | None) -> Prompt:
     if isinstance(example, Ids):
         first_trained = 0 if example.mask is None else example.mask.argmax()
         return Prompt(tuple(example.tokens[: first_trained or None].tolist()), category)
-    roles = [message["role"] for message in example.messages]
-    return Prompt(example.before(roles.index("user") + 1), category)
+    return Prompt(example.before(example.opening), category)

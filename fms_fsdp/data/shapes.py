@@ -1,6 +1,7 @@
 """Recognising a row by the names of its columns."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ ANSWERS = ("output", "completion", "answer", "response", "solution", "outputs", 
 MASKS = ("mask", "loss_mask", "assistant_masks", "completion_mask")
 SYSTEMS = ("system", "system_prompt")
 KNOWN = frozenset(IDS + CHATS + PROMPTS + TEXTS + INPUTS + ANSWERS + SYSTEMS + ("category",))
+# Each turn is rendered with its history, so the work grows with the square of this.
+MOST_MESSAGES = 1000
 _IGNORED_LABEL = -100
 
 
@@ -85,7 +88,7 @@ def _choose(columns: tuple[str, ...], col_name: str | None) -> tuple[str, str | 
     return found[0], _reply(names) if found[0] in CHATS + PROMPTS + INPUTS else None
 
 
-def _reply(names: Any) -> str | None:
+def _reply(names: Iterable[str]) -> str | None:
     found = [name for name in names if name in ANSWERS]
     if len(found) > 1:
         raise BadRow("has several columns of answers: choose with --col_name=PROMPT,ANSWER", ", ".join(found))
@@ -117,6 +120,8 @@ def _turns(values: list[Any]) -> list[Message]:
 def _chat(messages: list[Message], fields: dict[str, Any], reply: str | None) -> list[Example]:
     if not messages:
         return []
+    if len(messages) > MOST_MESSAGES:
+        raise BadRow(f"has more than {MOST_MESSAGES:,} messages")
     system = next((as_text(fields[name]) for name in SYSTEMS if name in fields), "")
     if system.strip() and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]

@@ -95,9 +95,11 @@ def is_shard(path: Path, col_name: str | None) -> bool:
     if path.suffix != ".arrow":
         return False
     try:
-        if not is_arrow_file(path):
-            return False
         with pa.memory_map(str(path)) as file:
+            if not is_arrow_file(path):
+                # Opened all the same, so that a file that is neither is named before hours of preparing the rest.
+                pa.ipc.open_stream(file)
+                return False
             schema = pa.ipc.open_file(file).schema
     except (OSError, pa.ArrowException) as error:
         raise damaged(path, error) from None

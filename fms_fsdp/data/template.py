@@ -58,7 +58,7 @@ class Template:
         """
         messages = self._adapt(chat.messages)
         renderings: list[Rendering] = []
-        for turn in range(1, len(messages)):
+        for turn in range(Chat(messages).opening, len(messages)):
             if messages[turn]["role"] == "assistant":
                 text, start = self._turn(messages[:turn], messages[turn], chat.tools)
                 spans = [(start, len(text.removesuffix(self._after_end)))]

@@ -1,0 +1,223 @@
+import csv
+import gzip
+import io
+import json
+import lzma
+import random
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from data_fixtures import END, TOKENIZER, assistant, exchange, prepared, stored, user, write_foreign, write_jsonl
+
+from fms_fsdp.data.prompts import Prompt, read_prompts
+from fms_fsdp.data.sources import read_records
+from fms_fsdp.errors import UserError
+
+PAIRS = [("Où est le café, svp?", 'Près du "lac"; là.'), ("Two\nlines", "7")]
+ROWS = [{"Question": question, "Answer": answer} for question, answer in PAIRS]
+EXPECTED = [exchange(*pair) for pair in PAIRS]
+JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([("Question", "Answer"), *PAIRS])
+    return text.getvalue()
+
+
+def binary(write):
+    sink = pa.BufferOutputStream()
+    write(pa.Table.from_pylist(ROWS), sink)
+    return sink.getvalue().to_pybytes()
+
+
+def arrow(new):
+    def write(rows, sink):
+        with new(sink, rows.schema) as writer:
+            writer.write(rows)
+
+    return binary(write)
+
+
+FILES = {
+    "a.jsonl": JSON_LINES.encode(),
+    "windows.JSONL": ("\n" + JSON_LINES).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "a.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "a.jsonl.xz": lzma.compress(JSON_LINES.encode()),
+    "a.jsonl.zst": pa.compress(JSON_LINES.encode(), "zstd", asbytes=True),
+    "lines.json": JSON_LINES.encode(),
+    "array.json": json.dumps(ROWS, indent=1).encode("utf-8-sig"),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "a.csv": table().encode(),
+    "a.tsv": table("\t").encode(),
+    "spreadsheet.csv": f"sep=;\nMy export;;\n;;\n{table(';')};;\n".replace("\n", "\r\n").encode("utf-8-sig"),
+    "mac.csv": table().replace("\n", "\r").encode(),
+    "joined.csv": table().replace('"Two', '\ufeffQuestion, Answer\n"Two').encode(),
+    "a.parquet": binary(pq.write_table),
+    "file.arrow": arrow(pa.ipc.new_file),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_container_gives_the_same_documents(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert prepared(tmp_path / name) == EXPECTED
+
+
+QA = [exchange("q", "a")]
+SHAPES = [
+    ({"MESSAGES": [{"Role": "User", "Content": "q"}, assistant("a")], "prompt": "q", "tokens": 7}, QA),
+    ({"messages": json.dumps([user("q"), assistant("a")])}, QA),
+    ({"messages": [user([{"type": "text", "text": "q"}]), assistant([{"type": "text", "text": "a"}])]}, QA),
+    ({"messages": [user("q")], "response": "a"}, QA),
+    ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, QA),
+    ([user("q"), assistant("a")], QA),
+    ({"instruction": "q", "input": "", "output": "a", "text": None}, QA),
+    ({"instruction": "q", "input": "i", "output": "a"}, [exchange("q\n\ni", "a")]),
+    ({"instruction": "q", "instances": [{"output": "a"}, {"input": "i", "output": 2}]}, [*QA, exchange("q\n\ni", 2)]),
+    ({"input": "q", "output": "a"}, QA),
+    ({"prompt": "q", "completion": "a"}, QA),
+    ({"prompt": [user("q")], "completion": [assistant("a")]}, QA),
+    ({"system": "s", "question": "q", "response": "a"}, ["<start>system\ns<end>\n" + QA[0]]),
+    ({"prompt": "q", "completion": " "}, [exchange("q", "ok")]),
+    ("q", [exchange("q", "ok")]),
+    ({"turns": ["q", "r"]}, [exchange("q", "ok") + "\n" + exchange("r", "ok")]),
+    ({"text": "t", "url": "u"}, ["«t<end>»"]),
+    ({"story": "t"}, ["«t<end>»"]),
+    ({"input_ids": [*TOKENIZER.encode("ab"), 9], "attention_mask": [1, 1, 0]}, ["«ab<end>»"]),
+    ({"input_ids": TOKENIZER.encode("ab"), "labels": [-100, 5]}, ["a«b»"]),
+]
+
+
+@pytest.mark.parametrize(("row", "expected"), SHAPES)
+def test_shapes(tmp_path, row, expected):
+    assert prepared(write_jsonl(tmp_path / "a.jsonl", [row])) == expected
+
+
+def test_a_doubt_lists_the_columns_and_col_name_settles_it(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "t", "prompt": "q", "Reply": "a"}])
+    with pytest.raises(UserError, match=r"(?s)--col_name.*line 1.*text, prompt, Reply"):
+        prepared(path)
+    with pytest.raises(UserError, match=r"(?s)--col_name=nope.*text, prompt, Reply"):
+        prepared(path, col_name="nope")
+    assert prepared(path, col_name="Text") == ["«t<end>»"]
+    assert prepared(path, col_name="prompt,reply") == QA
+    assert prepared(path, col_name="text", regenerate=True) == [exchange("t", "ok")]
+
+
+def test_token_ids_as_lists_and_in_the_stream_format(tmp_path):
+    documents = [[10], [], [11, 12]]
+    pq.write_table(pa.table({"tokens": documents}), tmp_path / "lists.parquet")
+    for path in tmp_path / "lists.parquet", write_foreign(tmp_path / "s.arrow", documents, new=pa.ipc.new_stream):
+        prepared(path)
+        assert stored(tmp_path / "out") == [{"tokens": [10, END]}, {"tokens": [11, 12, END]}]
+    with pytest.raises(UserError, match=r"a\.jsonl, line 2, .*outside the vocabulary"):
+        prepared(write_jsonl(tmp_path / "a.jsonl", [{"tokens": [5]}, {"tokens": [5, 5000]}]))
+
+
+def test_a_text_file_is_running_text_unless_it_is_said_to_list_prompts(tmp_path, monkeypatch):
+    for name in "notes.txt", "my_prompts.txt":
+        (tmp_path / name).write_bytes("é\r\n\r\nb".encode("utf-8-sig"))
+    answered = [exchange("é", "ok"), exchange("b", "ok")]
+    assert prepared(tmp_path / "my_prompts.txt") == prepared(tmp_path / "notes.txt", col_name="prompt") == answered
+    assert prepared(tmp_path / "notes.txt") == ["«é\n\nb<end>»"]
+    monkeypatch.setattr("fms_fsdp.data.containers.TEXT_PIECE", 2)
+    assert prepared(tmp_path / "notes.txt", col_name="text") == ["«é\n\n<end>»", "«b<end>»"]
+
+
+def test_folders_and_globs(tmp_path):
+    write_jsonl(tmp_path / "data/b/2.jsonl", ROWS[1:])
+    write_jsonl(tmp_path / "data/a.jsonl", ROWS[:1])
+    for name in "README.md", "picture.png", ".hidden.jsonl":
+        (tmp_path / "data" / name).write_text("not data")
+    (tmp_path / "data/b/loop").symlink_to(tmp_path / "data")
+    assert prepared(tmp_path / "data") == EXPECTED
+    assert [prompt.text for prompt in read_prompts(f"{tmp_path}/data/*/*2.jsonl")] == [PAIRS[1][0]]
+
+
+def test_a_saved_data_set_and_a_hub_name_give_their_training_split(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list([{"prompt": "t"}])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    assert prepared(tmp_path / "saved") == EXPECTED
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, config: datasets.load_from_disk(tmp_path / config))
+    assert [prompt.text for prompt in read_prompts("owner/name:saved")] == [question for question, _ in PAIRS]
+    assert [prompt.text for prompt in read_prompts("owner/name:saved:test")] == ["t"]
+    with pytest.raises(UserError, match="has the splits train, test"):
+        read_prompts("owner/name:saved:dev")
+    with pytest.raises(UserError, match="the hub did not give it"):
+        read_prompts("owner/name:absent")
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(UserError, match="pip install"):
+        read_prompts("owner/name")
+
+
+REFUSED = {
+    "utf16.jsonl": (JSON_LINES.encode("utf-16"), "save the file as UTF-8"),
+    "utf16.csv": (table().encode("utf-16"), "save the file as UTF-8"),
+    "latin.csv": (table().replace("Two", "Twö").encode("cp1252"), "save the file as UTF-8"),
+    "latin.txt": ("café".encode("cp1252"), "save the file as UTF-8"),
+    "headless.csv": (b"Why?,Because\n", "no header"),
+    "twice.csv": (b"prompt,prompt\na,b\n", "more than one column named prompt"),
+    "quote.csv": (b'prompt\na\n"b\nc\nd\n', "line 3, has a quote that is not closed"),
+    "commas.csv": (b"prompt\nwell, why\n", "more cells than the header"),
+    "array.jsonl": (json.dumps(ROWS, indent=1).encode(), "Name it .json"),
+    "cut.json": (json.dumps(ROWS).encode()[:-5], "not valid JSON"),
+    "deep.json": (b"[" * 200_000, "not valid JSON"),
+    "deep.jsonl": (b"[" * 200_000, "nested too deeply"),
+    "long.jsonl": (b"x" * 400_000, "line 1, has over 300,000 characters"),
+    "surrogate.jsonl": (rb'{"text": "\ud83d"}', "surrogate"),
+    "image.jsonl": (json.dumps([user([{"type": "image_url"}])]).encode(), "not text"),
+    "endless.jsonl": (json.dumps([user("q")] * 1001).encode(), "more than 1,000 messages"),
+    "cut.jsonl.gz": (FILES["a.jsonl.gz"][:-20], "truncated"),
+    "cut.parquet": (FILES["a.parquet"][:-20], "truncated"),
+    "cut.arrow": (FILES["file.arrow"][:-20], "truncated"),
+    "empty.jsonl": (b"", "no row with anything to train on"),
+    "book.xlsx": (b"PK", "no data in a format that can be read"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_unusable_files_are_named_with_the_cause(tmp_path, monkeypatch, name):
+    content, cause = REFUSED[name]
+    monkeypatch.setattr("fms_fsdp.data.containers.LONGEST_LINE", 300_000)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=cause) as refusal:
+        prepared(tmp_path / name)
+    assert name in str(refusal.value) and not list(tmp_path.glob("out/[!.]*"))
+
+
+def test_rows_of_any_make_are_read_or_skipped(tmp_path):
+    rng = random.Random(0)
+    words = "messages role content user assistant tool_calls function name prompt output text tokens mask turns "
+    words = (words + "instances tools type tool_result thinking system labels category").split()
+
+    def value(depth):
+        kind = rng.randrange(5 if depth else 2)
+        if kind < 2:
+            return rng.choice([[None, True, 1, 2**70, 0.5, "", "[]"], words][kind])
+        if kind == 2:
+            return [value(depth - 1) for _ in range(rng.randrange(3))]
+        return {"role": "user"} | {rng.choice(words): value(depth - 1) for _ in range(rng.randrange(3))}
+
+    rows = [{rng.choice(words): value(4) for _ in range(rng.randint(1, 3))} for _ in range(5000)]
+    rows += [{"messages": [user("q"), value(3), value(3)]} for _ in range(2000)]
+    records = list(read_records(write_jsonl(tmp_path / "a.jsonl", rows)))
+    assert len(records) == len(rows) and 500 < sum(bool(record.examples) for record in records) < len(rows)
+
+
+def test_prompts_are_first_turns_with_their_category(tmp_path, caplog):
+    chat = [{"role": "system", "content": "s"}, user("q"), assistant("a"), user("later")]
+    rows = [{"category": "c", "messages": chat}, {"prompt": {}}, {"text": "t"}, {"tokens": [5, 6]}]
+    first, text, ids = read_prompts(str(write_jsonl(tmp_path / "a.jsonl", rows)))
+    assert (first.category, first.text, text, ids.tokens(TOKENIZER)) == ("c", "q", Prompt.from_text("t"), [5, 6])
+    assert first.tokens(TOKENIZER) == TOKENIZER.apply_chat_template(chat[:2], add_generation_prompt=True)["input_ids"]
+    assert first.tokens(TOKENIZER, raw=True) == TOKENIZER.encode("q")
+    assert "a.jsonl, line 2" in caplog.text
+    (tmp_path / "list.txt").write_text("a\n\nb\nc\n")
+    assert [prompt.text for prompt in read_prompts(str(tmp_path / "list.txt"), limit=2)] == ["a", "b"]
+    with pytest.raises(UserError, match=r"Did you mean list\.txt"):
+        read_prompts(str(tmp_path / "lsit.txt"))
