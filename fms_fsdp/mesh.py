@@ -1,6 +1,7 @@
 """The ranks of a job: their device, their process group and the small collectives they agree by."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from fms_fsdp.errors import UserError
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# gloo raises a plain RuntimeError for this.
+LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe")
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,14 @@ def join_world(device_name: str = "auto") -> Iterator[World]:
     if owner:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    yield World(device, dist.get_rank(), size, per_node, control=dist.new_group(backend="gloo"))
+    world = World(device, dist.get_rank(), size, per_node, control=dist.new_group(backend="gloo"))
+    try:
+        yield world
+        world.barrier()
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistNetworkError) and not LOST_PEER.search(str(error)):
+            raise
+        raise UserError("Another rank has ended or cannot be reached. Its own error gives the cause.") from None
     # Not in a `finally`: a failing rank must exit at once, and tearing down waits for the others.
     if owner:
-        dist.barrier()
         dist.destroy_process_group()

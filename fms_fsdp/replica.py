@@ -29,7 +29,10 @@ class ReplicaOptions:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    spread = any(size > 1 and not p.is_replicate() for size, p in zip(tensor.device_mesh.shape, tensor.placements))
+    return tensor.full_tensor() if spread else tensor.to_local()  # a gather would copy even what is whole already
 
 
 class Replica:
@@ -48,12 +51,13 @@ class Replica:
     def _shard(self) -> None:
         strategy, world = self.options.speculator_sharding, self.world
         shards = {"no_shard": 1, "sdp": world.size, "fsdp": world.size}.get(strategy, world.ranks_per_node)
-        fully_shard(
-            self.module,
-            mesh=world.mesh(replicate=world.size // shards, shard=shards),
-            reshard_after_forward=strategy in ("fsdp", "hybrid"),
-            mp_policy=MixedPrecisionPolicy(self.dtype, DTYPES[self.options.reduce_dtype], cast_forward_inputs=False),
-        )
+        mesh = world.mesh(replicate=world.size // shards, shard=shards)
+        policy = MixedPrecisionPolicy(self.dtype, DTYPES[self.options.reduce_dtype], cast_forward_inputs=False)
+        frees_weights = strategy in ("fsdp", "hybrid")
+        for unit in [*(_blocks(self.module) if frees_weights else ()), self.module]:
+            sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=frees_weights, mp_policy=policy)
+            if not self.options.backward_prefetch:
+                sharded.set_modules_to_backward_prefetch([sharded])  # any list replaces the default, the next block
 
     def __call__(self, *inputs: Any) -> Any:
         with torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32):
@@ -98,6 +102,12 @@ class Replica:
         self.optimizer.load_state_dict(state)
         if scaler := within(SCALER, tensors):
             self.scaler.load_state_dict({key: value.item() for key, value in scaler.items()})
+
+
+def _blocks(root: nn.Module) -> list[nn.Module]:
+    """The composite modules that are run by calling them, so that their weights can be gathered for just that call."""
+    called = (module for module in root.modules() if type(module).forward is not nn.Module.forward)
+    return [module for module in called if module is not root and list(module.children())][::-1]
 
 
 def within(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

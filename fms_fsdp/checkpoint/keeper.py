@@ -1,6 +1,7 @@
 """A run's checkpoints: lasting ones on disk, and more frequent ones in each node's shared memory."""
 
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,17 @@ class Checkpoints:
     def __init__(self, folder: Path, run_id: str, keep: int, world: World) -> None:
         self.world = world
         self.disk = CheckpointWriter(folder, keep, world)
-        self.memory = CheckpointWriter(SHARED_MEMORY / f"speculator-{run_id}", 1, world, per_node=True)
+        place = zlib.crc32(bytes(folder.resolve()))  # a copy of a run folder has the same id
+        self.memory = CheckpointWriter(SHARED_MEMORY / f"speculator-{run_id}-{place:08x}", 1, world, per_node=True)
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], lasting: bool) -> None:
         (self.disk if lasting else self.memory).save(step, tensors, state)
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed, without waiting for one that is under way."""
+        for writer in self.disk, self.memory:
+            if writer.pending and writer.pending.done():
+                writer.wait()
 
     def newest(self) -> Checkpoint | None:
         """The latest checkpoint that every rank can read whole. A new node has none in its memory."""

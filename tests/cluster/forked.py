@@ -1,18 +1,22 @@
 """Ranks forked from a server that has imported everything, so that a launch takes no time."""
 
+import gc
 import multiprocessing
 import os
 import socket
 import time
+
+import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "fms_fsdp.base.loading",
         "fms_fsdp.base.ibm_fms",
-        "speculator.cli",
-        "speculator.training.run",
+        "speculator.commands",
         "transformers.models.llama.modeling_llama",
+        "speculator.launch",
+        "pandas",  # pyarrow imports it on first use, if it is there
         "pytest",
     ]
 )
@@ -25,8 +29,7 @@ def free_port():
 
 
 def _rank(environment, log, function, arguments):
-    import torch
-
+    gc.freeze()  # a collection would copy every page that is shared with the server
     os.environ.update(environment)
     torch.set_num_threads(1)
     if log:
