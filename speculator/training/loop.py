@@ -69,6 +69,7 @@ class Loop:
                     )
                     note = f"Stage {stage}, loss {line['loss']:.3f}, accuracy {line['accuracy_by_depth'][0]:.1%}"
 
+                self.checkpoints.check()
                 asked, stop = requests.poll()
                 lasting = asked or step == config.num_steps or step % config.checkpoint_interval == 0
                 if lasting or (config.checkpoint_memory_interval and step % config.checkpoint_memory_interval == 0):
