@@ -66,9 +66,13 @@ def choose_start(base: BaseModel, config: Settled, resuming: bool) -> Start:
         if not resuming:
             log.info("There is no checkpoint in %s, so training starts from new weights.", path)
 
-    family, vocab_size = FAMILIES[config.drafter], base.config.vocab_size
     if config.speculator_tables == "base" and base.embedding.shape[1] != base.head.weight.shape[1]:
         raise UserError("This model's embedding and head differ in width. Add --speculator_tables=random.")
+    return Start(config.drafter, new_shape(base.config, config))
+
+
+def new_shape(model_config: Any, config: Settled) -> Any:
+    family, vocab_size = FAMILIES[config.drafter], model_config.vocab_size
     sizes = Sizes(
         depth=config.n_speculator_heads or family.default_depth,
         draft_vocab_size=min(config.draft_vocab_size or vocab_size, vocab_size),
@@ -81,7 +85,7 @@ def choose_start(base: BaseModel, config: Settled, resuming: bool) -> Start:
         previous_token_rank=config.previous_token_rank,
         confidence_head=config.confidence_head,
     )
-    return Start(config.drafter, family.shape_for(base.config, sizes))
+    return family.shape_for(model_config, sizes)
 
 
 def _existing(speculator: Any, base: BaseModel, row: int = 0) -> Start:
