@@ -30,7 +30,7 @@ def launch(config: Any, arguments: list[str]) -> None:
     settings = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={config.nproc}"]
     logging.disable()  # the ranks speak for themselves
     try:
-        torchrun([*settings, f"--signals-to-handle={signals}", "-m", "speculator", *arguments])
+        torchrun([*settings, f"--signals-to-handle={signals}", "-m", "--", "speculator", *arguments])
     except SignalException as stop:
         raise Stopped(f"The ranks have ended on {stop.sigval.name}.") from None
     except ChildFailedError as error:
