@@ -105,13 +105,14 @@ def stream(folder: str, tokens: int = 10**9, shards: int = 1000, rows: int = 0, 
     in_child(read_rows, home, tokenizer, rows)
 
 
-def texts(tokenizer: Any, characters: int) -> Iterator[str]:
-    """Texts of about 2,000 characters, of the tokenizer's words with the long tail that real words have."""
+def texts(tokenizer: Any, characters: int, mean_words: int = 500) -> Iterator[str]:
+    """Texts of the tokenizer's words, with the long tail that real words have."""
     pieces = (tokenizer.decode([token]).strip() for token in range(len(tokenizer)))
     words = np.array([piece for piece in pieces if re.fullmatch("[a-z]+", piece)], object)
     rng = np.random.default_rng(0)
     while characters > 0:
-        text = " ".join(words[(len(words) ** rng.random(rng.integers(100, 900))).astype(int) - 1]) + "."
+        ranks = len(words) ** rng.random(rng.integers(1, 2 * mean_words))
+        text = " ".join(words[ranks.astype(int) - 1]) + "."
         characters -= len(text)
         yield text
 
@@ -137,10 +138,10 @@ def time_prepare(tokenizer: Any, rows: Any) -> float:
         return time.perf_counter() - start
 
 
-def prepare_speed(characters: int = 20_000_000, model_path: str = MODEL) -> None:
+def prepare_speed(characters: int = 20_000_000, mean_words: int = 500, model_path: str = MODEL) -> None:
     """`prepare`, from file to shards, against the tokenizer alone on the same text in batches of 1,000."""
     tokenizer = AutoTokenizer.from_pretrained(model_path)
-    plain = list(texts(tokenizer, characters))
+    plain = list(texts(tokenizer, characters, mean_words))
     chats = [as_chat(text) for text in plain]
     cases = ("text", plain, plain), ("messages", chats, tokenizer.apply_chat_template(chats, tokenize=False))
     tokenizer(plain[:1000])

@@ -40,6 +40,7 @@ class Template:
         result = {"role": "tool", "content": "Result" + _PROBE, "tool_call_id": call["id"]}
         self._shows_results = result["content"] in self._probe(_QUESTION, answer("") | {"tool_calls": [call]}, result)
         self._shows_reasoning = _PROBE in self._probe(_QUESTION, answer("Hi") | _reasoning(_PROBE))
+        self._cue = self._probe(_QUESTION | {"content": _PROBE}, cue=True).partition(_PROBE)[2]
         # What closes an answer is the model's own up to the first special token; the rest is the template's.
         self._closing = self._probe(_QUESTION, answer(_PROBE)).partition(_PROBE)[2]
         marks = [(self._closing.find(mark), -len(mark)) for mark in tokenizer.get_added_vocab() if mark.strip()]
@@ -69,7 +70,11 @@ class Template:
 
     def _turn(self, history: list[Message], message: Message, tools: list[Any] | None) -> tuple[str, int]:
         """The chat up to and including a message, and where the model's part of it starts."""
-        prompt, text = self._render(history, tools, cue=True), self._render([*history, message], tools)
+        text, written = self._render([*history, message], tools), message["content"] + self._closing
+        # Rendering costs nearly as much as tokenizing, and most turns plainly follow the usual cue.
+        if self._cue and text.endswith(self._cue + written):
+            return text, len(text) - len(written)
+        prompt = self._render(history, tools, cue=True)
         start = len(prompt)
         if not text.startswith(prompt):
             # The template lays out a finished turn in another way. Two finished turns differ where the answer starts.
@@ -115,9 +120,9 @@ class Template:
             raise BadRow("is refused by the model's chat template", error) from None
         return text
 
-    def _probe(self, *messages: Message) -> str:
+    def _probe(self, *messages: Message, cue: bool = False) -> str:
         try:
-            return self._render(list(messages))
+            return self._render(list(messages), cue=cue)
         except BadRow:
             return ""
 
