@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -85,6 +86,29 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of the store that no earlier attempt has used.
+
+    torchrun keeps its store through restarts, where a rank would find a dead peer's address and wait on it. Its count
+    of restarts can differ between nodes, so the leader numbers the attempts, and opens one once every rank asks for it.
+    """
+    store = dist.PrefixStore(f"attempts on {size}", store)
+    if rank == 0:
+        attempt = store.add("latest", 1)
+        store.wait([f"{attempt}/asked by {other}" for other in range(1, size)])
+        store.set(f"{attempt}/open", "")
+    else:
+        attempt, deadline = 0, time.monotonic() + store.timeout.total_seconds()
+        while not store.check([f"{attempt}/open"]):
+            latest = store.add("latest", 0)
+            if store.add(f"{latest}/asked by {rank}", 1) == 1:  # otherwise by a predecessor, or by us already
+                attempt = latest
+            if time.monotonic() > deadline:
+                raise UserError("The first rank has not joined the job. Look for its error in the first node's log.")
+            time.sleep(0.05)
+    return dist.PrefixStore(str(attempt), store)
+
+
 @contextmanager
 def join_world(device_name: str = "auto") -> Iterator[World]:
     """Join the ranks that torchrun started, or stand alone."""
@@ -95,7 +119,9 @@ def join_world(device_name: str = "auto") -> Iterator[World]:
         return
     owner = not dist.is_initialized()
     if owner:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        store, rank, _ = next(dist.rendezvous("env://"))
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=_fresh_keys(store, rank, size), rank=rank, world_size=size)
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     world = World(device, dist.get_rank(), size, per_node, control=dist.new_group(backend="gloo"))
     try:

@@ -1,25 +1,17 @@
 """Ranks forked from a server that has imported everything, so that a launch takes no time."""
 
-import gc
 import multiprocessing
 import os
 import socket
+import sys
 import time
+from multiprocessing import forkserver
+from unittest.mock import patch
 
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "fms_fsdp.base.loading",
-        "fms_fsdp.base.ibm_fms",
-        "speculator.commands",
-        "transformers.models.llama.modeling_llama",
-        "speculator.launch",
-        "pandas",  # pyarrow imports it on first use, if it is there
-        "pytest",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["warm"])
 
 
 def free_port():
@@ -29,7 +21,6 @@ def free_port():
 
 
 def _rank(environment, log, function, arguments):
-    gc.freeze()  # a collection would copy every page that is shared with the server
     os.environ.update(environment)
     torch.set_num_threads(1)
     if log:
@@ -41,6 +32,8 @@ def _rank(environment, log, function, arguments):
 
 def start(size, function, *arguments, per_node=None, log=None):
     """Start `function` on each rank, with the environment that torchrun would give it."""
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # the server does not inherit sys.path
+        forkserver.ensure_running()
     per_node = per_node or size
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     common |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": per_node}
@@ -63,7 +56,3 @@ def finish(ranks, patience=600):
     for rank in ranks:
         rank.kill()
     return codes
-
-
-def run(size, function, *arguments, **settings):
-    assert finish(start(size, function, *arguments, **settings)) == [0] * size
