@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import DTYPES, World, fast_dtype
 
 MODEL, OPTIMIZER, SCALER = "model.", "optimizer.", "scaler."
@@ -21,6 +22,10 @@ class ReplicaOptions:
     reduce_dtype: str = "fp32"
     backward_prefetch: bool = True
     grad_clip_thresh: float = 1.0
+
+    def shards(self, world_size: int, ranks_per_node: int) -> int:
+        """How many ranks share one copy."""
+        return {"no_shard": 1, "sdp": world_size, "fsdp": world_size}.get(self.speculator_sharding, ranks_per_node)
 
     def compute_dtype(self, device: torch.device) -> torch.dtype:
         if self.param_dtype:
@@ -50,7 +55,9 @@ class Replica:
 
     def _shard(self) -> None:
         strategy, world = self.options.speculator_sharding, self.world
-        shards = {"no_shard": 1, "sdp": world.size, "fsdp": world.size}.get(strategy, world.ranks_per_node)
+        shards = self.options.shards(world.size, world.ranks_per_node)
+        if world.size % shards:
+            raise UserError(f"--speculator_sharding={strategy} needs as many ranks on every node. Use sdp or fsdp.")
         mesh = world.mesh(replicate=world.size // shards, shard=shards)
         policy = MixedPrecisionPolicy(self.dtype, DTYPES[self.options.reduce_dtype], cast_forward_inputs=False)
         frees_weights = strategy in ("fsdp", "hybrid")
