@@ -36,12 +36,12 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def parse(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
-    """Settings from flags, over those of the YAML file that the flag `config` names."""
+def parse(kind: type[Settings], flags: Mapping[str, Any], presets: Mapping[str, Path] | None = None) -> Settings:
+    """Settings from flags, over those of the YAML file or the preset that the flag `config` names."""
     given = dict(flags)
-    values = (
-        _coerced(kind, read_yaml(Path(path).expanduser()), f"{path}: ") if (path := given.pop("config", "")) else {}
-    )
+    values = {}
+    if name := str(given.pop("config", "")):
+        values = _coerced(kind, read_yaml((presets or {}).get(name, Path(name).expanduser())), f"{name}: ")
     values |= _coerced(kind, given, "--")
     for field in fields(kind):
         if field.default is dataclasses.MISSING and field.name not in values:

@@ -9,7 +9,7 @@ import fire
 from fire.decorators import SetParseFn
 
 from fms_fsdp.errors import UserError, suggest
-from fms_fsdp.options import help_text, parse
+from fms_fsdp.options import fields, help_text, parse
 from fms_fsdp.terminal import take_terminal
 from speculator import config as settings
 
@@ -21,6 +21,7 @@ COMMANDS: dict[str, Any] = {
     "prepare": settings.PrepareConfig,
     "capture": settings.CaptureConfig,
     "plan": settings.PlanConfig,
+    "report": settings.ReportConfig,
 }
 # sysexits.h's "try again": the run stopped on request with a checkpoint, and is not finished.
 STOPPED = 75
@@ -35,7 +36,8 @@ def main(arguments: list[str] | None = None) -> None:
         elif name not in COMMANDS:
             raise UserError(f"{name} is not a command.{suggest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
         else:
-            _run(name, parse(COMMANDS[name], read_flags(flags)), [name, *flags])
+            positional = next((f.name for f in fields(COMMANDS[name]) if "positional" in f.metadata), None)
+            _run(name, parse(COMMANDS[name], read_flags(flags, positional), settings.PRESETS), [name, *flags])
     except UserError as error:
         _fail(str(error))
     except OSError as error:
@@ -60,13 +62,15 @@ def usage(name: str) -> str:
     )
 
 
-def read_flags(arguments: list[str]) -> dict[str, str]:
+def read_flags(arguments: list[str], positional: str | None = None) -> dict[str, Any]:
     """The flags, each as the text that was typed: left to itself, fire would make a number of the prompt `123`."""
-    given: dict[str, str] = {}
+    given: dict[str, Any] = {}
 
     @SetParseFn(str)
     def collect(*words: str, **flags: str) -> None:
-        if words:
+        if words and positional:
+            given[positional] = words
+        elif words:
             raise UserError(f"{words[0]!r} belongs to no flag. Write --name=value, and quote a value that has spaces.")
         given.update(flags)
 

@@ -2,12 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
 
 import torch
 from transformers import TextStreamer
@@ -32,14 +29,17 @@ from fms_fsdp.trackers import check_tracker
 from speculator import config as settings
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy
 from speculator.decoding.drafting import Strategy
-from speculator.drafters.stored import FIGURES, Speculator, write_speculator
+from speculator.drafters.stored import FIGURES, write_speculator
+from speculator.estimate import describe_plan
 from speculator.evaluation import measure
+from speculator.evaluation.report import write_report
 from speculator.evaluation.summary import summary
 from speculator.export import export as export_speculator
-from speculator.locate import base_name_of, check_fit, find_ours, find_speculator
+from speculator.locate import base_name_of, find_ours, find_speculator
+from speculator.opening import open_base, open_speculator
 from speculator.run_folder import RunFolder
 from speculator.training.answers import answerer
-from speculator.training.plan import Plan, fill
+from speculator.training.plan import Plan
 from speculator.training.run import train_speculator
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,12 @@ def train(config: settings.TrainConfig) -> None:
     load_config(canonical_name(str(config.model_path)), config.trust_remote_code)  # a wrong name leaves no folder
     with join_world(config.device) as world, folder.claimed(world):
         plan = Plan(config, folder.plan, world)
-        base = _load(plan.config, world)
+        base = open_base(plan.config, world)
         if config.smoke_test != "none":
             _smoke_test(base, config.smoke_test)
         speculator = train_speculator(base, plan, folder)
+        if world.leader:
+            folder.evaluation.unlink(missing_ok=True)  # of earlier weights
         if config.evaluate and _decodes(base):
             prompts = read_prompts(str(measure.BUILT_IN_PROMPTS), limit=config.eval_prompts)
             strategy = speculative_strategy(base, speculator.drafter)
@@ -70,29 +72,33 @@ def train(config: settings.TrainConfig) -> None:
                 write_json(folder.evaluation, result)
                 write_speculator(replace(speculator, figures={key: result[key] for key in FIGURES}), folder.speculator)
                 print(summary(result))
-        log.info("The speculator is in %s.", folder.speculator)
+        if world.leader:
+            write_report([folder.path], folder.report)
+        log.info("The speculator is in %s, and the report in %s.", folder.speculator, folder.report)
 
 
 def evaluate(config: settings.EvaluateConfig) -> None:
     prompts = read_prompts(config.prompts or str(measure.BUILT_IN_PROMPTS), config.col_name, config.max_prompts)
     output = _output_file(config.output) if config.output else None
-    with _decoding(config) as (base, speculator):
+    with join_world(config.device) as world:
+        base, speculator = open_speculator(config, world)
         if _decodes(base):
             strategy = speculative_strategy(base, speculator.drafter, config.tree_size)
             result = measure.evaluate(base, strategy, prompts, subset(config, Sampling), config.raw)
-            if base.layout.world.leader:
+            if world.leader:
                 print(summary(result))
                 if output:
                     write_json(output, result)
 
 
 def generate(config: settings.GenerateConfig) -> None:
-    with _decoding(config) as (base, speculator):
+    with join_world(config.device) as world:
+        base, speculator = open_speculator(config, world)
         prompt = Prompt.from_text(config.prompt).tokens(base.tokenizer, config.raw)
         strategies = {"Plain": Strategy()} if config.compare else {}
         strategies["Speculative"] = speculative_strategy(base, speculator.drafter, config.tree_size)
         for name, strategy in strategies.items():
-            streamer = TextStreamer(base.tokenizer, skip_special_tokens=True) if base.layout.world.leader else None
+            streamer = TextStreamer(base.tokenizer, skip_special_tokens=True) if world.leader else None
             start, counts = now(base.device), []
             for made in decode(base, strategy, prompt, subset(config, Sampling)):
                 counts.append(len(made.tokens))
@@ -116,7 +122,7 @@ def export(config: settings.ExportConfig) -> None:
 
 
 def prepare(config: settings.PrepareConfig) -> None:
-    name = canonical_name(_model_path(config))
+    name = canonical_name(config.required_model_path())
     model_config = load_config(name, config.trust_remote_code)
     with join_world(config.device) as world:
         made = prepare_shards(
@@ -125,7 +131,7 @@ def prepare(config: settings.PrepareConfig) -> None:
             load_tokenizer(config.tokenizer_path or name, config.trust_remote_code),
             col_name=config.col_name,
             regenerate=config.regenerate,
-            answer=answerer(lambda: _load(config, world), config.answer_length, config.seed),
+            answer=answerer(lambda: open_base(config, world), config.answer_length, config.seed),
             answerer_identity=f"{name} {model_fingerprint(name)} {config.answer_length} {config.seed}",
             context_length=getattr(model_config, "max_position_embeddings", None) or sys.maxsize,
             world=world,
@@ -137,7 +143,7 @@ def prepare(config: settings.PrepareConfig) -> None:
 def capture(config: settings.CaptureConfig) -> None:
     prompts, output = read_prompts(config.prompts, config.col_name, config.max_prompts), _output_file(config.output)
     with join_world(config.device) as world:
-        base = _load(config, world)
+        base = open_base(config, world)
         tokens = [prompt.tokens(base.tokenizer, config.raw) for prompt in prompts]
         captured = capture_modules(base, tokens, list(config.modules))
         if world.leader:
@@ -146,21 +152,15 @@ def capture(config: settings.CaptureConfig) -> None:
 
 
 def plan(config: settings.PlanConfig) -> None:
-    from speculator.estimate import describe_plan
-
     print(describe_plan(config, config.world_size or config.nproc))
 
 
-def _model_path(config: settings.ModelSettings) -> str:
-    if not config.model_path:
-        raise UserError("--model_path is needed: a hub name or a folder.")
-    return config.model_path
-
-
-def _load(config: Any, world: World) -> BaseModel:
-    _model_path(config)
-    config = fill(config, tp_size=world.ranks_per_node if config.sharding_strategy == "tp" else 1)
-    return load_base(subset(config, BaseOptions), world)
+def report(config: settings.ReportConfig) -> None:
+    runs = [Path(run).expanduser() for run in config.runs]
+    default = RunFolder(runs[0]).report if len(runs) == 1 else Path("report.html")
+    output = _output_file(config.output) if config.output else default
+    write_report(runs, output)
+    log.info("Wrote %s.", output)
 
 
 def _decodes(base: BaseModel) -> bool:
@@ -173,18 +173,6 @@ def _smoke_test(base: BaseModel, kind: str) -> None:
     passes = decode(base, Strategy(), prompt, Sampling(SMOKE_TOKENS))
     answer = base.tokenizer.decode([token for made in passes for token in made.tokens], skip_special_tokens=True)
     log.info("Smoke test: %s\n%s\n", SMOKE_PROMPTS[kind], answer)
-
-
-@contextmanager
-def _decoding(config: settings.DecodeSettings) -> Iterator[tuple[BaseModel, Speculator]]:
-    ours = find_ours(config.speculator_path)
-    if not config.model_path:
-        config = replace(config, model_path=ours.base_name if ours else base_name_of(config.speculator_path))
-    with join_world(config.device) as world:
-        base = _load(config, world)
-        speculator = ours or find_speculator(config.speculator_path, base)
-        check_fit(speculator, base)
-        yield base, speculator
 
 
 def _output_file(name: str) -> Path:

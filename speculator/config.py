@@ -1,11 +1,16 @@
 """Every setting of every command. Imports nothing heavy, so that --help and typing errors are answered at once."""
 
 from dataclasses import MISSING, dataclass
+from pathlib import Path
 from typing import Any
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.options import option
 
+# configs/ lies beside the package in a checkout, and inside it, as presets/, in a wheel.
+PRESETS = {
+    path.stem: path for name in ("../configs", "presets") for path in (Path(__file__).parent / name).glob("*.yaml")
+}
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 NEEDLESS = "Accepted from fms-fsdp scripts, and needless here:"
 SPECULATOR_PATH = "A run folder, a checkpoint, a speculator folder, or a speculator in a format that we export."
@@ -35,6 +40,13 @@ class ModelSettings:
     cpu_offload: bool = option(False, "Keep the sharded base model in host memory between uses.")
     forward_prefetch: bool = option(False, "Gather the base model's next block while this one runs.")
     nproc: int = option(1, "Start this many ranks on this machine.", low=1, high=1024)
+
+    def required_model_path(self) -> str:
+        if not self.model_path:
+            raise UserError(
+                "--model_path is needed: a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
+            )
+        return self.model_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,10 +157,7 @@ class TrainConfig(ModelSettings):
     training_stage: str | None = option(None, f"{NEEDLESS} speculators have one schedule.")
 
     def __post_init__(self) -> None:
-        if not self.model_path:
-            raise UserError(
-                "--model_path is needed: a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
-            )
+        self.required_model_path()
         if (self.datasets or self.regenerate) and not (self.data_path or self.use_dummy_dataset):
             raise UserError("--datasets and --regenerate need --data_path.")
         if self.weights and len(self.weights) != max(len(self.datasets), 1):
@@ -226,6 +235,14 @@ class PlanConfig(TrainConfig):
     """Estimate a run's mesh, memory, traffic and tokens from the model's config. Loads no weights."""
 
     world_size: int | None = option(None, "Ranks in the job. Unset: --nproc.", low=1, section="Plan")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig:
+    """Write a page about a run, finished or not, or compare several. Name the run folders after the command."""
+
+    runs: tuple[str, ...] = option(MISSING, "The run folders.", positional=True)
+    output: str | None = option(None, "The file to write. Unset: report.html, in the run folder if there is just one.")
 
 
 # A TrainConfig whose unset fields the plan has filled. Its annotations still allow None, which no longer occurs.

@@ -9,7 +9,7 @@ SAMPLES = 256
 
 
 def model_fingerprint(name: str) -> str:
-    """A hash of blocks spread over a downloaded model's weight files. A copy or a move keeps it; fine-tuning does not."""
+    """A hash of blocks spread over a downloaded model's weights. A copy keeps it; fine-tuning does not."""
     folder = Path(name) if Path(name).is_dir() else Path(cached_file(name, "config.json", local_files_only=True)).parent
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")):

@@ -1,6 +1,5 @@
 """Batched sampling from the frozen model, keeping the hidden states that it makes on the way."""
 
-import os
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -135,7 +134,8 @@ def _prefill(base: BaseModel, prompts: list[list[int]], cache: KVCache, trace: T
     Returns which slots hold real tokens (None if all do), and each prompt's last hidden state.
     """
     lockstep = base.layout.lockstep  # then it is one pass, as every rank must make as many
-    shared = 0 if lockstep else min(len(os.path.commonprefix(prompts)), min(map(len, prompts)) - 1)
+    agreed = [len(set(column)) == 1 for column in zip(*prompts)]
+    shared = 0 if lockstep else [*agreed[:-1], False].index(False)
     for row, prompt in enumerate(prompts):
         trace.tokens[row, : len(prompt)], trace.documents[row, : len(prompt)] = torch.tensor(prompt), 0
     if shared:

@@ -140,5 +140,5 @@ class SentencePiece(SentencePieceBackend):
 def find_end_tokens(generation_config: Any, tokenizer: Any) -> frozenset[int]:
     """Every token that ends an answer. Chat models often list theirs in the generation config alone."""
     listed = generation_config.eos_token_id
-    tokens = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
+    tokens = [*(listed if isinstance(listed, list) else [listed]), tokenizer and tokenizer.eos_token_id]
     return frozenset(token for token in tokens if token is not None)

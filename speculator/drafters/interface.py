@@ -79,6 +79,10 @@ class Drafter(nn.Module, ABC):
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
         """Set the starting weights, given the base model's embedding and the rows of its head for `vocabulary`."""
 
+    def calibrate(self, trace: Trace) -> None:
+        """After `initialize`, improve the starting weights from a few thousand tokens of ordinary text. Every rank
+        must give the same trace."""
+
     @property
     @abstractmethod
     def taps(self) -> tuple[int, ...]:
@@ -120,5 +124,5 @@ class Drafter(nn.Module, ABC):
 
     def features(self, states: dict[int, Tensor]) -> Tensor:
         """Its input, from the base model's states by layer. Of width 0 for a drafter that reads tokens alone."""
-        nothing = next(iter(states.values()))[..., :0]
-        return torch.cat([nothing, *(states[layer] for layer in self.taps)], dim=-1).to(next(self.parameters()).dtype)
+        tapped = [states[layer] for layer in self.taps] or [next(iter(states.values()))[..., :0]]
+        return torch.cat([state.to(next(self.parameters()).dtype) for state in tapped], dim=-1)

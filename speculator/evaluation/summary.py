@@ -14,11 +14,12 @@ COLUMNS = {
 
 
 def sentence(result: dict[str, Any]) -> str:
-    checked = {None: "sampling the model's own distribution", 0: "with no mismatch"}
+    wrong = result["mismatches"]
+    checked = {None: "sampling the model's own distribution", 0: "with no mismatch", 1: "with 1 mismatch"}
     return (
-        f"{result['speedup']:.2f} times the speed of plain decoding, at {result['acceptance_length']:.2f} tokens a pass "
-        f"({result['chain_acceptance_length']:.2f} for the drafter's chain alone), "
-        f"{checked.get(result['mismatches'], 'with mismatches: ' + str(result['mismatches']))}."
+        f"{result['speedup']:.2f} times the speed of plain decoding, at {result['acceptance_length']:.2f} tokens a "
+        f"pass ({result['chain_acceptance_length']:.2f} for the drafter's chain alone), "
+        f"{checked.get(wrong, f'with {wrong} mismatches')}."
     )
 
 
@@ -34,5 +35,5 @@ def summary(result: dict[str, Any]) -> str:
         f"{item['prompt'][:60]!r}"
         for item in result["mismatch_list"]
     ]
-    where = f"{result['tokens_per_second']:.1f} tokens/s on {result['device']}; the faster plain decoder was {result['baseline']}."
+    where = "{tokens_per_second:.1f} tokens/s on {device}. The faster plain decoder was {baseline}.".format_map(result)
     return "\n".join([*lines, "", sentence(result), where])

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -48,11 +48,13 @@ class Loop:
         reporter = Reporter(self.folder, self.run_id, position.step, self.trainer, self.stages)
         note = ""
         with (
+            ExitStack() as leaving,
             closing(reporter.tracker),
             listening(self.folder.checkpoint_request, self.trainer.world) as requests,
             self._profiler() as profile_step,
             Progress("Training", config.num_steps, "steps", position.step) as progress,
         ):
+            leaving.callback(self.checkpoints.disk.wait)  # whatever stops the run, the write under way ends first
             while position.step < config.num_steps:
                 stage = 1 if position.step < config.stage2_start_step else 2
                 rate = config.learning_rate * rate_factor(position.step, config.stage2_start_step, config.num_steps)
@@ -88,7 +90,6 @@ class Loop:
             result = self.trainer.step(parts, rate)
         # Under loss scaling an infinite gradient only means that the step was skipped.
         if not math.isfinite(result.loss + (0 if self.trainer.replica.scaler.is_enabled() else result.grad_norm)):
-            self.checkpoints.disk.wait()
             raise UserError(
                 f"The loss or its gradient is not finite at step {position.step + 1}. The last checkpoint is intact: "
                 "run again with a lower --learning_rate, or with --param_dtype=fp32."

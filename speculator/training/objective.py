@@ -38,7 +38,7 @@ class Batch:
 def align(trace: Trace, depth: int, share: float = 1.0, seeds: Sequence[Sequence[int]] = ()) -> Batch:
     """Choose the entries that have a target, or a `share` of them drawn with each row's own seed."""
     rows, length = trace.tokens.shape
-    starts = torch.arange(max(length - depth - 1, 1))
+    starts = torch.arange(length - 1)
     ahead = starts[:, None] + 1 + torch.arange(depth + 1)
     inside, ahead = ahead < length, ahead.clamp(max=length - 1)
     counts = inside & trace.mask[:, ahead] & (trace.documents[:, ahead] == trace.documents[:, starts, None])

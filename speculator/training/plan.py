@@ -1,5 +1,6 @@
 """The values chosen for the settings that the user left unset. They are saved, so that a resume follows them."""
 
+import json
 import logging
 import uuid
 from dataclasses import replace
@@ -110,7 +111,7 @@ class Plan:
 
     def insist(self, **facts: Any) -> None:
         """Record what this run is of. If an earlier start recorded otherwise, refuse to go on."""
-        recorded = self.saved.setdefault("facts", {})
+        recorded, facts = self.saved.setdefault("facts", {}), json.loads(json.dumps(facts))  # tuples as they are stored
         differing = [
             f"{name} was {recorded[name]}, and is now {x}" for name, x in facts.items() if recorded.get(name, x) != x
         ]

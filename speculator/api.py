@@ -1,0 +1,96 @@
+"""The Python interface. Keyword settings are the flags of the command of the same name."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fms_fsdp.base.capture import capture as capture_modules
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.data.prompts import Prompt
+from fms_fsdp.errors import UserError
+from fms_fsdp.mesh import World, join_world, pick_device
+from fms_fsdp.options import parse, subset
+from speculator import commands
+from speculator.config import PRESETS, DecodeSettings, ModelSettings, TrainConfig
+from speculator.decoding.decoder import Sampling, decode, speculative_strategy
+from speculator.decoding.drafting import Strategy
+from speculator.evaluation.measure import evaluate
+from speculator.hook import GenerateHook
+from speculator.opening import open_base, open_speculator
+from speculator.run_folder import RunFolder
+
+__all__ = ["Decoder", "UserError", "capture", "custom_generate", "load", "train"]
+PathLike = str | os.PathLike[str]
+
+
+class Decoder:
+    """A base model with its speculator, as `load` gives it."""
+
+    def __init__(self, base: BaseModel, strategy: Strategy, config: DecodeSettings) -> None:
+        self._base, self._strategy, self._config = base, strategy, config
+
+    def generate(self, prompt: str, **sampling: float) -> str:
+        """The model's answer. `max_new_tokens`, `temperature` and `seed` override those given to `load`."""
+        tokens = Prompt.from_text(prompt).tokens(self._base.tokenizer, self._config.raw)
+        passes = decode(self._base, self._strategy, tokens, self._sampling(sampling))
+        return self._base.tokenizer.decode([t for made in passes for t in made.tokens], skip_special_tokens=True)
+
+    def evaluate(self, prompts: Sequence[str], **sampling: float) -> dict[str, Any]:
+        """The figures that `speculator evaluate --output` writes."""
+        return evaluate(self._base, self._strategy, _prompts(prompts), self._sampling(sampling), self._config.raw)
+
+    def _sampling(self, given: dict[str, float]) -> Sampling:
+        known = vars(subset(self._config, Sampling))
+        if unknown := given.keys() - known.keys():
+            raise UserError(f"{unknown.pop()} cannot be set here; {', '.join(known)} can.")
+        return subset(parse(DecodeSettings, {"speculator_path": "", **known, **given}), Sampling)
+
+
+def train(model_path: PathLike, **settings: Any) -> Path:
+    """Train, or resume, and return the run folder. For several ranks, start your script with torchrun."""
+    config = parse(TrainConfig, {"model_path": model_path, **settings}, PRESETS)
+    commands.train(_alone(config))
+    return RunFolder.of(config).path
+
+
+def load(speculator_path: PathLike, **settings: Any) -> Decoder:
+    """A speculator and its base model, ready to decode in this process."""
+    config = _alone(parse(DecodeSettings, {"speculator_path": speculator_path, **settings}))
+    base, speculator = open_speculator(config, World(pick_device(config.device)))
+    return Decoder(base, speculative_strategy(base, speculator.drafter, config.tree_size), config)
+
+
+def custom_generate(speculator_path: PathLike, tree_size: int | None = None) -> Callable[..., Tensor]:
+    """Our decoder, for transformers' `model.generate(..., custom_generate=...)`."""
+    return GenerateHook(os.fspath(speculator_path), tree_size)
+
+
+def capture(
+    model_path: PathLike,
+    prompts: Sequence[str],
+    modules: Sequence[str],
+    edit: Callable[[str, Tensor], Tensor | None] | None = None,
+    raw: bool = False,
+    **settings: Any,
+) -> dict[str, list[Tensor]]:
+    """Each module's output for each prompt. What `edit(name, output)` returns replaces that output in the pass."""
+    config = _alone(parse(ModelSettings, {"model_path": model_path, **settings}))
+    with join_world(config.device) as world:
+        base = open_base(config, world)
+        tokens = [prompt.tokens(base.tokenizer, raw) for prompt in _prompts(prompts)]
+        return capture_modules(base, tokens, list(modules), edit)
+
+
+def _prompts(texts: Sequence[str]) -> list[Prompt]:
+    if isinstance(texts, str) or not texts:
+        raise UserError("`prompts` must be a list of one or more texts.")
+    return [Prompt.from_text(text) for text in texts]
+
+
+def _alone(config: Any) -> Any:
+    if config.nproc > 1:
+        raise UserError("nproc belongs to the command line. Start your script with torchrun to use several ranks.")
+    return config

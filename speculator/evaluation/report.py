@@ -1,0 +1,100 @@
+"""One self-contained page about a run, finished or not, or about several."""
+
+import base64
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment
+
+from fms_fsdp.errors import UserError
+from fms_fsdp.folders import check_version, read_json, replace_text
+from fms_fsdp.metrics import read_metrics
+from fms_fsdp.options import read_yaml
+from speculator.drafters.stored import read_speculator
+from speculator.evaluation import measure
+from speculator.evaluation.charts import Lines, category_chart, training_chart
+from speculator.evaluation.summary import sentence
+from speculator.export import FORMATS, serving_command
+from speculator.run_folder import RunFolder
+
+SAMPLES = 4
+# Held-out loss this far above the training loss means that the corpus is being learnt by heart.
+OVERFIT = 1.1
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    settings: dict[str, Any]
+    lines: Lines
+    result: dict[str, Any] | None
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        folder = RunFolder(path)
+        if not (lines := read_metrics(folder.metrics)):
+            raise UserError(f"{path} has no metrics yet. Give a run folder in which training has begun.")
+        result = read_json(folder.evaluation) if folder.evaluation.exists() else None
+        if result:
+            check_version(result, measure.FORMAT_VERSION, folder.evaluation)
+        return cls(path, read_yaml(folder.config), lines, result)
+
+    @property
+    def outcome(self) -> str:
+        if self.result:
+            return sentence(self.result)
+        return f"At step {self.lines[-1]['step']} of {self.settings['num_steps']}, and not evaluated yet."
+
+    @property
+    def advice(self) -> str:
+        """Whether more data or more steps would help."""
+        validated = [line for line in self.lines if line["stage"] == 1 and "validation_loss" in line]
+        if len(validated) < 2:
+            return "There are too few held-out measurements to judge."
+        middle, last = validated[(len(validated) - 1) // 2], validated[-1]
+        training = [line["loss"] for line in self.lines if line["stage"] == 1 and line["step"] <= last["step"]][-3:]
+        ratio = last["validation_loss"] * len(training) / max(sum(training), 1e-9)
+        gain = 1 - last["validation_loss"] / max(middle["validation_loss"], 1e-9)
+        evidence = (
+            f"Held-out loss is {ratio:.2f} times the training loss, and {'fell' if gain >= 0 else 'rose'} by "
+            f"{abs(gain):.0%} in the second half of stage 1."
+        )
+        if ratio > OVERFIT:
+            return f"More data would help more than more steps. {evidence}"
+        if gain > 0.02:
+            return f"More steps would help. {evidence}"
+        return f"Neither is likely to help much; try a wider drafter or another family. {evidence}"
+
+    @property
+    def commands(self) -> list[tuple[str, str, str]]:
+        """For each format: its name, the command that exports to it, and, once trained, the one that serves that."""
+        folder = RunFolder(self.path).speculator
+        speculator = read_speculator(folder) if folder.is_dir() else None
+        export = ["speculator", "export", f"--speculator_path={self.path}"]
+        return [
+            (
+                name,
+                shlex.join([*export, f"--format={name}", f"--output={self.path / name}"]),
+                serving_command(speculator, name, self.path / name) if speculator else "",
+            )
+            for name in FORMATS[self.settings["drafter"]]
+        ]
+
+
+def write_report(paths: list[Path], output: Path) -> None:
+    runs = [Run.read(path) for path in paths]
+    page = Environment(autoescape=True).from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    training = training_chart({str(run.path): run.lines for run in runs})
+    html = page.render(
+        runs=runs,
+        samples=SAMPLES,
+        training=_embedded(training),
+        categories=[_embedded(category_chart(run.result)) if run.result else None for run in runs],
+    )
+    replace_text(output, html)
+
+
+def _embedded(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

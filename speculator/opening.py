@@ -1,0 +1,27 @@
+"""From a command's settings to a loaded base model, and the speculator that goes with it."""
+
+from dataclasses import replace
+
+from fms_fsdp.base.loading import load_base
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.options import BaseOptions
+from fms_fsdp.mesh import World
+from fms_fsdp.options import subset
+from speculator.config import DecodeSettings, ModelSettings
+from speculator.drafters.stored import Speculator
+from speculator.locate import base_name_of, check_fit, find_ours, find_speculator
+
+
+def open_base(config: ModelSettings, world: World) -> BaseModel:
+    config.required_model_path()
+    tp_size = (config.tp_size or world.ranks_per_node) if config.sharding_strategy == "tp" else 1
+    return load_base(replace(subset(config, BaseOptions), tp_size=tp_size), world)
+
+
+def open_speculator(config: DecodeSettings, world: World) -> tuple[BaseModel, Speculator]:
+    ours = find_ours(config.speculator_path)
+    name = config.model_path or (ours.base_name if ours else base_name_of(config.speculator_path))
+    base = open_base(replace(config, model_path=name), world)
+    speculator = ours or find_speculator(config.speculator_path, base)
+    check_fit(speculator, base)
+    return base, speculator

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+from safetensors.torch import load_file
+from tiny import save_tiny
+
+from speculator.cli import main
+
+SMALL_RUN = {
+    "num_steps": 12,
+    "stage2_start_step": 8,
+    "seq_length": 32,
+    "speculator_width": 32,
+    "answer_length": 24,
+    "corpus_tokens": 800,
+    "stage2_batch_size": 4,
+    "stage2_prompt_length": 6,
+    "stage2_seq_length": 10,
+    "learning_rate": 3e-3,
+    "report_interval": 1,
+    "checkpoint_interval": 3,
+    "smoke_test": "none",
+    "evaluate": False,
+    "device": "cpu",
+}
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def train(tiny_folder):
+    """Runs `speculator train` on a tiny model, and returns the speculator's weights and the lines of metrics."""
+
+    def run(folder, **flags):
+        flags = {"model_path": tiny_folder, "ckpt_save_path": folder, **SMALL_RUN, **flags}
+        main(["train", *(f"--{name}={value}" for name, value in flags.items() if value is not None)])
+        lines = (folder / "metrics.jsonl").read_text().splitlines()
+        return load_file(folder / "speculator/model.safetensors"), [json.loads(line) for line in lines]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished_run(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    train(folder, evaluate=True, eval_prompts=2, eval_tokens=12)
+    return folder
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Calls a command that must fail, and returns its message."""
+
+    def call(command, *arguments, **flags):
+        with pytest.raises(SystemExit) as stop:
+            command(*arguments, **flags)
+        assert stop.value.code == 2
+        return capsys.readouterr().err
+
+    return call

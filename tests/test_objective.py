@@ -1,0 +1,110 @@
+import math
+
+import pytest
+import torch
+from tiny import VOCAB_SIZE, tiny_base, tiny_model
+
+from fms_fsdp.base.kernels import PackedLinear
+from fms_fsdp.base.trace import FINAL
+from fms_fsdp.schedule import rate_factor
+from speculator.drafters.interface import Sizes
+from speculator.drafters.mlp import MLP
+from speculator.training import objective as objective_module
+from speculator.training.losses import LOSSES
+from speculator.training.objective import Objective, ObjectiveOptions, align
+
+DEPTH, TEMPERATURE, DECAY = 3, 0.7, 0.8
+DOCUMENTS = [slice(0, 9), slice(9, 11), slice(11, 24)]
+
+
+def packed_row(base):
+    tokens = torch.randint(VOCAB_SIZE, (1, 24), generator=torch.Generator().manual_seed(1))
+    documents = torch.tensor([[number for number, span in enumerate(DOCUMENTS) for _ in range(span.start, span.stop)]])
+    mask = torch.ones(1, 24, dtype=torch.bool)
+    mask[0, 11:14] = False
+    return base.read(tokens, documents, mask)
+
+
+def plain_loss(loss, log_q, teacher_logits, token, vocabulary):
+    """One draft's loss, as the papers write it."""
+    whole = (teacher_logits / TEMPERATURE).softmax(-1)[vocabulary]
+    p, alpha = whole / whole.sum(), torch.minimum(whole, log_q.exp()).sum()
+    divergence, share = (torch.xlogy(p, p) - p * log_q).sum(), math.exp(-3 * alpha.item())
+    if loss in ("ce", "kl") and token not in vocabulary:
+        return 0
+    if loss == "ce":
+        return -log_q[vocabulary == token][0]
+    return {"kl": divergence, "lk": -(alpha + 1e-6).log(), "lk_hybrid": share * divergence + (1 - share) * (1 - alpha)}[
+        loss
+    ]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        ("granite", Sizes(DEPTH, VOCAB_SIZE, 16, tables="random", tie_weights=False)),
+        ("gemma2", Sizes(DEPTH, VOCAB_SIZE // 2, 16)),
+    ],
+)
+def test_the_chunked_loss_has_the_values_and_gradients_of_a_plain_loop(loss, architecture, sizes, monkeypatch):
+    monkeypatch.setattr(objective_module, "CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(objective_module, "LEAST_CHUNK_ROWS", 5)
+    base, stock = tiny_base(architecture), tiny_model(architecture)
+    drafter = MLP(MLP.shape_for(base.config, sizes))
+    drafter.vocabulary = vocabulary = torch.arange(0, VOCAB_SIZE, VOCAB_SIZE // sizes.draft_vocab_size)
+    drafter.initialize(base.embedding, base.head.weight[vocabulary])
+    trace = packed_row(base)
+    tokens = trace.tokens[0]
+
+    by_depth = [[] for _ in range(DEPTH)]
+    for span in DOCUMENTS:
+        teacher = stock(tokens[None, span]).logits[0].detach()
+        for t in range(span.start, span.stop - 1):
+            state = drafter.begin({}, tokens[: t + 2], trace.states[FINAL][0, : t + 1])
+            for d in range(DEPTH):
+                if t + 2 + d >= span.stop or not trace.mask[0, t + 1 : t + 3 + d].all():
+                    break
+                log_q = drafter.logits(state["output"], d)[0].log_softmax(-1)
+                by_depth[d].append(
+                    plain_loss(loss, log_q, teacher[t + 1 + d - span.start], tokens[t + 2 + d], vocabulary)
+                )
+                state = drafter.advance({}, state, tokens[None, t + 2 + d], d + 1)
+    expected = sum(DECAY**d * sum(losses) / len(losses) for d, losses in enumerate(by_depth))
+
+    batch = align(trace, DEPTH)
+    total, _, _ = Objective(drafter, base.head, ObjectiveOptions(loss, TEMPERATURE, DECAY))(
+        batch, batch.valid.sum((0, 1))
+    )
+    torch.testing.assert_close(total, expected, atol=1e-4, rtol=1e-4)
+    for ours, plain in zip(*(torch.autograd.grad(value, list(drafter.parameters())) for value in (total, expected))):
+        torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-3)
+
+
+def test_sampled_entries_depend_on_their_rows_seed_alone():
+    trace = packed_row(tiny_base())
+    every, some = align(trace, DEPTH), align(trace, DEPTH, 0.5, [(7,)])
+    assert some.valid[..., 0].sum() == math.ceil(every.valid[..., 0].sum() / 2)
+    assert set(some.positions[0].tolist()) < set(every.positions[0].tolist())
+    assert torch.equal(some.positions, align(trace, DEPTH, 0.5, [(7,)]).positions)
+    assert not torch.equal(some.positions, align(trace, DEPTH, 0.5, [(8,)]).positions)
+
+
+@pytest.mark.parametrize("published", [torch.bfloat16, torch.float32])
+def test_packed_weights_give_the_plain_product(published):
+    torch.manual_seed(0)
+    weight, bias, values = (torch.randn(48, 40) * 0.2).to(published).float(), torch.randn(48), torch.randn(2, 5, 40)
+    expected = (values.double() @ weight.double().T + bias).float()
+    torch.testing.assert_close(PackedLinear(weight, bias)(values), expected, atol=2e-6, rtol=1e-6)
+
+
+def test_the_schedule_is_the_recipes():
+    factors = {0: 0, 375: 0.75, 7500: 0.55, 15000: 0.1, 15150: 0.075, 18000: 0.055, 21000: 0.01}
+    for steps, factor in factors.items():
+        assert rate_factor(steps, 15000, 21000) == pytest.approx(factor)
+
+
+def test_short_and_empty_stages_have_no_warm_up():
+    assert rate_factor(0, 5, 8) == pytest.approx(1)
+    assert rate_factor(0, 0, 8) == pytest.approx(0.1)
+    assert all(0.01 <= rate_factor(step, start, 8) <= 1 for start in range(10) for step in range(8))

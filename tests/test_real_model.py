@@ -1,0 +1,33 @@
+"""Downloads HuggingFaceTB/SmolLM2-135M-Instruct."""
+
+import json
+
+from speculator.cli import main
+
+
+def test_brief_training_raises_acceptance_on_prompts_it_never_saw(tmp_path):
+    def chain_after(steps):
+        flags = {
+            "model_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "ckpt_save_path": tmp_path,
+            "num_steps": steps,
+            "stage2_start_step": 100,
+            "corpus_tokens": 9000,
+            "answer_length": 64,
+            "seq_length": 128,
+            "batch_size": 3,
+            "speculator_width": 512,
+            "draft_vocab_size": 1024,
+            "learning_rate": 3e-3,
+            "smoke_test": "none",
+            "base_dtype": "fp32",
+            "eval_prompts": 4,
+            "eval_tokens": 48,
+        }
+        main(["train", *(f"--{name}={value}" for name, value in flags.items())])
+        result = json.loads((tmp_path / "evaluation.json").read_text())
+        assert all(mismatch["logit_gap"] < 1e-3 for mismatch in result["mismatch_list"])
+        return result["chain_acceptance_length"]
+
+    untrained = chain_after(1)
+    assert untrained < 1.03 and chain_after(100) > untrained + 0.06

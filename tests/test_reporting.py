@@ -1,0 +1,44 @@
+import json
+import shutil
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from fms_fsdp import trackers
+from speculator.cli import main
+
+
+def test_model_output_and_prompts_stay_text(finished_run, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    result = json.loads((run / "evaluation.json").read_text())
+    result["answers"][0] |= {"prompt": "<script>a</script>", "spans": [["<img src=x>", True]]}
+    result["categories"]["$\\bad{$"] = result["categories"]["writing"]
+    (run / "evaluation.json").write_text(json.dumps(result))
+    main(["report", str(run)])
+    page = (run / "report.html").read_text()
+    assert "<script>" not in page and "<mark>&lt;img src=x&gt;</mark>" in page
+    assert f"{result['speedup']:.2f} times" in page and 'src="http' not in page
+
+
+def test_a_run_in_progress_is_compared_with_a_finished_one(finished_run, tmp_path):
+    unfinished = shutil.copytree(finished_run, tmp_path / "run", ignore=shutil.ignore_patterns("speculator", "eval*"))
+    lines = (unfinished / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (unfinished / "metrics.jsonl").write_text("".join(lines[:4]) + lines[4][:20])
+    main(["report", str(finished_run), str(unfinished), f"--output={tmp_path}/both.html"])
+    page = (tmp_path / "both.html").read_text()
+    assert "2 runs compared" in page and "At step 4 of 12" in page
+
+
+def test_a_resumed_run_continues_its_tracker_run(train, tmp_path):
+    train(tmp_path, tracker="tensorboard", num_steps=4)
+    _, metrics = train(tmp_path, tracker="tensorboard", num_steps=6)
+    (logged,) = (tmp_path / "tracker/speculator").iterdir()
+    events = EventAccumulator(str(logged)).Reload().Scalars("loss")
+    assert [(event.step, round(event.value, 3)) for event in events] == [
+        (m["step"], round(m["loss"], 3)) for m in metrics
+    ]
+
+
+def test_a_failing_tracker_does_not_stop_training(train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(trackers.TRACKERS, "tensorboard", lambda *_: (lambda *_: 1 / 0, lambda: None))
+    assert len(train(tmp_path, tracker="tensorboard", num_steps=3)[1]) == 3
+    assert capsys.readouterr().err.count("tracker failed") == 1
