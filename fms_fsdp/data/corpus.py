@@ -26,7 +26,7 @@ class Corpus:
         self.dataset_names = options.datasets or ("all",)
         self._identity = tokenizer_identity(tokenizer)
         self._delimiters = Delimiters.of(options, tokenizer)
-        self._shard = functools.lru_cache(OPEN_SHARDS)(self._open)
+        self._shard = functools.lru_cache(OPEN_SHARDS)(lambda dataset, shard: self._open(self._paths[dataset][shard]))
 
         sources = dataset_sources(options)
         self._paths = [[path for path in find_files(source) if path.suffix == ".arrow"] for source in sources]
@@ -58,8 +58,8 @@ class Corpus:
         stop: int | None = None,
     ) -> Document:
         """Positions `start` to `stop` of one of a part's documents."""
-        shard = self._shard(self._paths[dataset][part.shards[document]])
-        return shard.read(int(part.numbers[document]), columns, start, stop)
+        shard = self._shard(dataset, part.shards.item(document))
+        return shard.read(part.numbers.item(document), columns, start, stop)
 
     def documents(self, dataset: int) -> Iterator[Document]:
         """Every document that has tokens, training and held-out, in stored order."""

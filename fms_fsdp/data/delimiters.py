@@ -24,20 +24,24 @@ class Delimiters:
 
     def apply(self, tokens: np.ndarray, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Positions `start` to `stop` of the delimited document; no more than those is copied. Empty stays empty."""
-        if len(tokens) and int(tokens[0]) in self.strip:
-            tokens = tokens[1:]
-        if len(tokens) and int(tokens[-1]) in self.strip:
-            tokens = tokens[:-1]
-        if not len(tokens):
+        first, last = 0, len(tokens)
+        first += first < last and tokens.item(first) in self.strip
+        last -= first < last and tokens.item(last - 1) in self.strip
+        if first == last:
             return np.empty(0, np.int64)
-        body, tail = len(self.head), len(self.head) + len(tokens)
-        stop = tail + len(self.tail) if stop is None else stop
-        pieces = (
-            self.head[start:stop],
-            tokens[max(start - body, 0) : max(stop - body, 0)],
-            self.tail[max(start - tail, 0) : max(stop - tail, 0)],
-        )
-        return np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        length = len(self.head) + last - first + len(self.tail)
+        stop = length if stop is None else min(stop, length)
+        head = self.head[start:stop]
+        shift = first - len(self.head)
+        body = tokens[start + len(head) + shift : min(stop + shift, last)]
+        delimited = np.empty(stop - start, np.int64)
+        delimited[len(head) : len(head) + len(body)] = body
+        # There is at most one token at each end.
+        if head:
+            delimited[0] = head[0]
+        if len(head) + len(body) < len(delimited):
+            delimited[-1] = self.tail[0]
+        return delimited
 
 
 def _given(*tokens: int | None) -> tuple[int, ...]:

@@ -4,10 +4,19 @@ import hashlib
 from collections.abc import Sequence
 from fractions import Fraction
 
+_WORD = 2**64 - 1
+
 
 def keyed(*key: object) -> int:
     """64 random bits that follow from the key alone."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
+
+
+def _scramble(value: int) -> int:
+    """SplitMix64's mixing step, which is far cheaper than a hash."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _WORD
+    return value ^ value >> 31
 
 
 def permute(position: int, size: int, key: int) -> int:
@@ -17,7 +26,7 @@ def permute(position: int, size: int, key: int) -> int:
     while True:
         left, right = position >> half, position & low
         for turn in range(4):
-            left, right = right, left ^ (keyed(key, turn, right) & low)
+            left, right = right, left ^ (_scramble(key + (turn << 48) + right) & low)
         position = left << half | right
         if position < size:
             return position

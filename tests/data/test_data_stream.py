@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from data_fixtures import END, TOKENIZER, VOCAB_SIZE, byte_tokenizer, open_corpus, write_foreign
 
-from fms_fsdp.data.order import Mixture, permute
+from fms_fsdp.data.order import Mixture, keyed, permute
 from fms_fsdp.data.shards import read_shard, tokenizer_identity, write_shard
 from fms_fsdp.data.stream import DummyStream, Stream
 from fms_fsdp.errors import UserError
@@ -39,6 +39,12 @@ def token_set(stream):
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
 def test_permute_is_a_bijection(size):
     assert sorted(permute(position, size, 5) for position in range(size)) == list(range(size))
+
+
+def test_permute_scatters_neighbours():
+    places = np.array([[permute(position, 1000, keyed(key)) for position in range(1000)] for key in range(2)])
+    for one, other in (places[0], np.arange(1000)), places, (places[0, 1:], places[0, :-1]):
+        assert abs(np.corrcoef(one, other)[0, 1]) < 0.15
 
 
 def test_mixture_numbers_each_source_in_order_and_follows_the_weights():
