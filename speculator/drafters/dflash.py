@@ -17,7 +17,6 @@ from speculator.drafters.transformer import (
     Rotary,
     TransformerShape,
     common_shape,
-    feed_forward_width,
     initialize_linears,
     remember,
     remembered,
@@ -45,7 +44,7 @@ def dflash_taps(layers: int) -> tuple[int, ...]:
 
 class DFlash(Drafter):
     Shape = DFlashShape
-    learning_rate = 2e-3
+    learning_rate = 1e-3
     entry_share = 0.5
 
     # The base model's tables, unchanged, since loaders put those in place of whatever an export holds.
@@ -74,12 +73,11 @@ class DFlash(Drafter):
                 "Engines load a confidence head only beside a previous-token bias. Add --previous_token_rank=64."
             )
         if sizes.tables != "base":
-            raise UserError("Engines give DFlash the base model's own tables. Use --tables=base.")
+            raise UserError("Engines give DFlash the base model's own tables. Use --speculator_tables=base.")
         # The end token has a trained embedding, and no draft starts from it.
         end = getattr(config, "eos_token_id", None) or 0
         return DFlashShape(
             **common_shape(config, sizes, config.hidden_size),
-            inner_width=sizes.width or feed_forward_width(config.hidden_size),
             layers=sizes.layers or 2,
             qk_norm=True,
             taps=dflash_taps(config.num_hidden_layers),

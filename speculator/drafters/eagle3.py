@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fms_fsdp.base.trace import Trace, positions_in_documents
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, regression, whitening
 from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
 from speculator.drafters.tables import Table
 from speculator.drafters.transformer import (
@@ -17,7 +19,6 @@ from speculator.drafters.transformer import (
     Rotary,
     TransformerShape,
     common_shape,
-    feed_forward_width,
     initialize_linears,
     remember,
     remembered,
@@ -48,7 +49,7 @@ class Eagle3Layer(Layer):
 
 class Eagle3(Drafter):
     Shape = Eagle3Shape
-    learning_rate = 2e-3
+    learning_rate = 1e-3
 
     embedding: Tensor  # the base model's, unchanged: SGLang puts that in place of whatever an export holds
 
@@ -70,7 +71,6 @@ class Eagle3(Drafter):
             raise UserError(f"EAGLE-3 has one layer, not {sizes.layers}. Leave the count out, or use --drafter=dflash.")
         return Eagle3Shape(
             **common_shape(config, sizes, config.hidden_size),
-            inner_width=sizes.width or feed_forward_width(config.hidden_size),
             layers=1,
             taps=eagle3_taps(config.num_hidden_layers),
             table_width=config.hidden_size if sizes.tables == "base" else None,
@@ -87,6 +87,26 @@ class Eagle3(Drafter):
         # The token reaches the state through attention alone.
         self.midlayer.self_attn.look_at_self(0.75)
         return self
+
+    @torch.no_grad()
+    def calibrate(self, trace: Trace) -> None:
+        """Start by copying. An entry holds token `t+1`, and the earliest tapped layer still tells token `t`."""
+        width, marks = self.shape.width, self.shape.head_width
+        if self.shape.heads < 3 or not self.shape.fc_norm:
+            return
+        device, embed = self.embedding.device, self.midlayer.input_layernorm
+        tokens = embed(self.embedding[self.vocabulary[:FITTED_TOKENS]])
+        code = whitening(tokens)
+        early = self.fc_norm[0](trace.states[self.taps[0]].flatten(0, 1).to(device))
+        told = regression(early, embed(self.embedding[trace.tokens.flatten().to(device)]) @ code[-marks:].T)
+        self.fc.weight[:marks] = F.pad(0.5 * told, (0, self.fc.in_features - width))
+        copy_what_followed(
+            self.midlayer.self_attn,
+            F.pad(tokens, (0, width)),
+            self.lm_head.multiplied_out()[:FITTED_TOKENS],
+            F.pad(code, (0, width)),
+            F.pad(torch.eye(marks, width, device=device), (width, 0)),
+        )
 
     @property
     def taps(self) -> tuple[int, ...]:

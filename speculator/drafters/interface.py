@@ -5,6 +5,7 @@ predicts the next. Drafters return states; the objective alone aligns them with 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -82,6 +83,9 @@ class Drafter(nn.Module, ABC):
     def calibrate(self, trace: Trace) -> None:
         """After `initialize`, improve the starting weights from a few thousand tokens of ordinary text. Every rank
         must give the same trace."""
+
+    def calibrate(self, features: Callable[[], Tensor]) -> None:
+        """Adapt the starting weights to the data. `features()` gives a sample, [tokens, width], the same on all ranks."""
 
     @property
     @abstractmethod

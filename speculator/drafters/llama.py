@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fms_fsdp.base.trace import Trace, causal_within_documents, positions_in_documents
 from speculator.drafters.attention import attend
+from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, fetch_previous, whitening
 from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
 from speculator.drafters.tables import Table
 from speculator.drafters.transformer import (
@@ -16,7 +18,6 @@ from speculator.drafters.transformer import (
     Rotary,
     TransformerShape,
     common_shape,
-    feed_forward_width,
     initialize_linears,
     remember,
     remembered,
@@ -30,7 +31,7 @@ class LlamaShape(TransformerShape):
 
 class Llama(Drafter):
     Shape = LlamaShape
-    learning_rate = 2e-3
+    learning_rate = 1e-3
     same_at_every_depth = True
 
     def __init__(self, shape: LlamaShape) -> None:
@@ -46,7 +47,6 @@ class Llama(Drafter):
         width = sizes.width or min(config.hidden_size, max(384, config.hidden_size // 512 * 128))
         return LlamaShape(
             **common_shape(config, sizes, width),
-            inner_width=feed_forward_width(width),
             layers=sizes.layers or 2,
             table_width=config.hidden_size if sizes.tables == "base" else None,
         )
@@ -55,8 +55,23 @@ class Llama(Drafter):
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
         initialize_linears(self)
         self.embed_tokens.initialize(embedding, 1.0)
+        # Where the base model ties its tables, every token would otherwise start by predicting itself.
+        self.embed_tokens.weight[:, ::2].neg_()
         self.lm_head.initialize(head, 2 * self.shape.width**-0.5)
+        if self.shape.layers > 1 and self.shape.heads >= 3:
+            self._start_copying()
         return self
+
+    def _start_copying(self) -> None:
+        """The state's first columns are kept for the previous token's mark, and the next holds a constant."""
+        width, marks = self.shape.width, self.shape.head_width
+        self.embed_tokens.lead_with(F.pad(torch.tensor([(width / 10) ** 0.5]), (marks, 0)))
+        tokens = self.layers[0].input_layernorm(self.embed_tokens.embed(self.vocabulary[:FITTED_TOKENS]))
+        constant = torch.eye(width)[marks] / tokens[:, marks].mean()
+        code = F.pad(whitening(tokens[:, marks + 1 :]), (marks + 1, 0))
+        fetch_previous(self.layers[0].self_attn, constant, self.rotary.frequencies[marks // 2 :], code[-marks:])
+        head = self.lm_head.multiplied_out()[:FITTED_TOKENS]
+        copy_what_followed(self.layers[1].self_attn, tokens, head, code, torch.eye(marks, width))
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -24,7 +24,19 @@ class Table(nn.Module):
         # The mean row says nothing of a token, and one size for every model lets one learning rate suit all.
         centred = base.float() - base.float().mean(dim=0)
         self.frozen = (centred * (size / centred.std().clamp(min=1e-12))).to(base.dtype)
-        nn.init.normal_(self.weight, std=len(self.weight) ** -0.5)
+        nn.init.eye_(self.weight)
+
+    @torch.no_grad()
+    def lead_with(self, values: Tensor) -> None:
+        """Start every row with `values`, and give the rest of each row entries of size 1."""
+        self.weight[:, : len(values)] = 0
+        sizes = self.multiplied_out()[:, len(values) :].square().mean(dim=1, keepdim=True).sqrt().clamp(min=1e-3)
+        if self.frozen is None:
+            self.weight.div_(sizes)[:, : len(values)] = values
+        else:
+            # A column of the base table makes way for a constant.
+            self.frozen.div_(sizes)[:, 0] = 1
+            self.weight[0, : len(values)] = values
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self.frozen is None:

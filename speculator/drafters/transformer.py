@@ -28,12 +28,14 @@ class TransformerShape:
     head_width: int
     qk_norm: bool = False
     eps: float = 1e-6
-    rope_theta: float = 10000.0
+    rope_theta: float = 1e6  # slow turns leave most of a head free to match tokens at any distance
     rope_scaling: dict[str, Any] | None = None  # transformers' parameters, where a published drafter has them
 
 
 def common_shape(config: Any, sizes: Sizes, width: int) -> dict[str, Any]:
     """The fields of a new drafter's shape that every family chooses alike."""
+    if sizes.width not in (None, width):
+        raise UserError(f"This drafter is as wide as its base model, {width}. Leave out --speculator_width.")
     heads = sizes.attention_heads
     if heads is not None and (heads < 1 or width % (2 * heads)):
         raise UserError(
@@ -51,15 +53,12 @@ def common_shape(config: Any, sizes: Sizes, width: int) -> dict[str, Any]:
         "vocab_size": config.vocab_size,
         "draft_vocab_size": sizes.draft_vocab_size,
         "width": width,
+        "inner_width": -(-8 * width // (3 * 64)) * 64,
         "heads": heads,
         # Wide drafters share keys among heads, to keep the engine's cache small.
         "key_heads": 8 if heads % 8 == 0 else heads,
         "head_width": width // heads,
     }
-
-
-def feed_forward_width(width: int) -> int:
-    return -(-8 * width // (3 * 64)) * 64
 
 
 def tapped_layers(layers: int, wanted: tuple[int, ...]) -> tuple[int, ...]:
@@ -170,6 +169,8 @@ class Layer(nn.Module):
 
 
 def initialize_linears(drafter: nn.Module) -> None:
-    for module in drafter.modules():
+    for name, module in drafter.named_modules():
         if isinstance(module, nn.Linear):
-            nn.init.normal_(module.weight, std=module.in_features**-0.5)
+            # Those that write to the state start small, so that what they learn soon outweighs their noise.
+            size = 0.3 if name.endswith(("fc", "o_proj", "down_proj")) else 1.0
+            nn.init.normal_(module.weight, std=size * module.in_features**-0.5)

@@ -9,7 +9,8 @@ from speculator.drafters.interface import Entries, Sizes
 # Every family as it comes, and each option that takes another path through one.
 VARIANTS = {
     **{family: (family, {}) for family in FAMILIES},
-    "mlp-untied": ("mlp", {"tables": "random", "tie_weights": False, "scale_input": False}),
+    "mlp": ("mlp", {"width": 48}),
+    "mlp-untied": ("mlp", {"width": 24, "tables": "random", "tie_weights": False, "scale_input": False}),
     "eagle3-own-head": ("eagle3", {"tables": "random", "attention_heads": 16}),
     "dspark": ("dflash", {"previous_token_rank": 4, "confidence_head": True}),
     "llama-own-tables": ("llama", {"tables": "random", "layers": 3, "width": 24}),
@@ -18,7 +19,7 @@ VARIANTS = {
 
 def make_drafter(variant, base, **changes):
     family, options = VARIANTS[variant]
-    sizes = Sizes(**{"depth": 3, "draft_vocab_size": 100, "width": 48, "attention_heads": 2, **options, **changes})
+    sizes = Sizes(**{"depth": 3, "draft_vocab_size": 100, "attention_heads": 4, **options, **changes})
     return enliven(FAMILIES[family](FAMILIES[family].shape_for(base.config, sizes)), base)
 
 

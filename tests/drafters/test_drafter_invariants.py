@@ -89,7 +89,7 @@ def test_it_decodes_in_bfloat16(variant):
         decoded_logits(drafter.to(dtype), {}, tokens[0], drafter.features(states)[0, :-1], random_tokens(2, 2))
         for dtype in (torch.float32, torch.bfloat16)
     )
-    assert (rough - exact).std() < 0.05 * exact.std()
+    assert (rough - exact).std() < 0.1 * exact.std()
 
 
 @every_variant

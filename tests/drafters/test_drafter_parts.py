@@ -114,8 +114,9 @@ def test_default_heads_suit_the_engines_at_the_widths_of_real_models(family, wid
     ("variant", "sizes", "message"),
     [
         ("eagle3", {"layers": 2}, "one layer"),
-        ("llama", {"attention_heads": 5}, "divides 24"),
+        ("llama", {"attention_heads": 5}, "divides 16"),
         ("llama", {"width": 33, "attention_heads": None}, "even width"),
+        ("dflash", {"width": 64}, "as wide as"),
         ("dflash", {"confidence_head": True}, "previous_token_rank"),
         ("dflash", {"tables": "random"}, "own tables"),
     ],
