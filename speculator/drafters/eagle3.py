@@ -89,7 +89,7 @@ class Eagle3(Drafter):
         return self
 
     @torch.no_grad()
-    def calibrate(self, trace: Trace) -> None:
+    def prime(self, trace: Trace) -> None:
         """Start by copying. An entry holds token `t+1`, and the earliest tapped layer still tells token `t`."""
         width, marks = self.shape.width, self.shape.head_width
         if self.shape.heads < 3 or not self.shape.fc_norm:

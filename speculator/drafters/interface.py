@@ -80,12 +80,11 @@ class Drafter(nn.Module, ABC):
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
         """Set the starting weights, given the base model's embedding and the rows of its head for `vocabulary`."""
 
-    def calibrate(self, trace: Trace) -> None:
-        """After `initialize`, improve the starting weights from a few thousand tokens of ordinary text. Every rank
-        must give the same trace."""
-
     def calibrate(self, features: Callable[[], Tensor]) -> None:
-        """Adapt the starting weights to the data. `features()` gives a sample, [tokens, width], the same on all ranks."""
+        """Adapt the starting weights to the data. `features()` gives a sample, [tokens, width], alike on all ranks."""
+
+    def prime(self, trace: Trace) -> None:
+        """After `calibrate`, fit what needs the sample's tokens too. All ranks give the same few thousand."""
 
     @property
     @abstractmethod
