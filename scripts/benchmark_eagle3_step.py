@@ -1,0 +1,117 @@
+"""Time an EAGLE-3 training step, ours against the `speculators` package's, at equal shapes and from equal weights.
+
+    python scripts/benchmark_eagle3_step.py --speculators_python=/path/to/its/bin/python
+
+A step is the forward and backward pass of the KL loss at every depth, with the teacher's logits, on random features.
+The package keeps its head frozen; ours learns a projection before it, which is a little more work.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+def tokens_per_second(loss: Callable[[], torch.Tensor], module: torch.nn.Module, options: argparse.Namespace) -> float:
+    seconds = []
+    for _ in range(2 + options.steps):
+        module.zero_grad()
+        start = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16, enabled=options.device != "cpu"):
+            total = loss()
+        total.backward()
+        if options.device != "cpu":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return options.length / statistics.median(seconds[2:])  # after the warm-up
+
+
+def ours(options: argparse.Namespace, folder: Path) -> float:
+    """Also leaves the drafter and its inputs in `folder`, for the package."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    from fms_fsdp.base.model import Head
+    from fms_fsdp.base.trace import FINAL, Trace
+    from speculator.drafters.eagle3 import Eagle3
+    from speculator.drafters.interface import Sizes
+    from speculator.drafters.stored import Speculator
+    from speculator.export import export
+    from speculator.training.objective import Objective, ObjectiveOptions
+
+    torch.manual_seed(0)
+    # Only its tables are used, so its layers are as small as they can be.
+    small = {"intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8, "num_hidden_layers": 8}
+    config = LlamaConfig(vocab_size=options.vocab_size, hidden_size=options.width, **small)
+    base = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    base.save_pretrained(folder / "base")
+    drafter = Eagle3(Eagle3.shape_for(config, Sizes(options.depth, options.draft_vocab_size)))
+    drafter.initialize(base.get_input_embeddings().weight, base.lm_head.weight[drafter.vocabulary])
+    export(Speculator(drafter, str(folder / "base"), config), "speculators", folder / "drafter")
+
+    tokens = torch.randint(options.draft_vocab_size, (1, options.length))
+    states = {k: torch.randn(1, options.length, options.width, device=options.device) for k in (*drafter.taps, FINAL)}
+    trace = Trace(tokens, torch.zeros_like(tokens), tokens >= 0, states)
+    save_file({"tokens": tokens, "features": drafter.features(states), "final": states[FINAL]}, folder / "inputs")
+
+    head = Head(base.lm_head.weight.to(options.device))
+    objective = Objective(drafter.to(options.device), head, ObjectiveOptions(use_torch_compile=options.device != "cpu"))
+
+    def loss() -> torch.Tensor:
+        batch = objective.align(trace, [[0]])
+        return objective(batch, batch.valid.sum((0, 1)))[0]
+
+    return tokens_per_second(loss, drafter, options)
+
+
+def theirs(options: argparse.Namespace, folder: Path) -> float:
+    from speculators import SpeculatorModel, SpeculatorModelConfig
+
+    config = SpeculatorModelConfig.from_pretrained(folder / "drafter")
+    # Its default attention and its fused loss need a GPU.
+    if options.device == "cpu":
+        config.transformer_layer_config._attn_implementation = "sdpa"
+    model = SpeculatorModel.from_pretrained(folder / "drafter", config=config).to(options.device).train()
+    settings, _ = model.get_trainer_kwargs(
+        loss_fn="kl_div",
+        loss_implementation="eager" if options.device == "cpu" else "fused",
+        ttt_steps=options.depth,
+        ttt_step_loss_decay=1.0,
+    )
+    given = load_file(folder / "inputs", device=options.device)
+    tokens = given["tokens"]
+    inputs = given["features"], tokens, torch.zeros_like(tokens), tokens >= 0, None, given["final"]
+    return tokens_per_second(lambda: model(*inputs, **settings)[1], model, options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--speculators_python", required=True, help="the python of an environment with that package")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    sizes = {"width": 576, "vocab_size": 49152, "draft_vocab_size": 4096, "depth": 3, "length": 2048, "steps": 5}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--peer_folder", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.peer_folder:
+        (options.peer_folder / "rate").write_text(str(theirs(options, options.peer_folder)))
+        return
+
+    settings = {name: value for name, value in vars(options).items() if name != "peer_folder"}
+    with tempfile.TemporaryDirectory() as folder:
+        our_rate = ours(options, Path(folder))
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        subprocess.run([options.speculators_python, __file__, *flags, f"--peer_folder={folder}"], check=True)
+        their_rate = float(Path(folder, "rate").read_text())
+    rates = {"our_tokens_per_second": our_rate, "their_tokens_per_second": their_rate, "ratio": our_rate / their_rate}
+    print(json.dumps({**settings, **rates}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
