@@ -1,5 +1,6 @@
 # The original fms-fsdp recipe, with the values of its sbatch script. Add --model_path and --data_path.
 loss: ce
+optimizer: adamw
 depth_decay: 1
 speculator_tables: random
 draft_vocab_size: 0

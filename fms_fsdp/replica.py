@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import DTYPES, World, fast_dtype
+from fms_fsdp.muon import Muon, suits_muon
+from fms_fsdp.sharded_tensors import laid_like, whole
 
 MODEL, OPTIMIZER, SCALER = "model.", "optimizer.", "scaler."
+WEIGHT_DECAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class ReplicaOptions:
     reduce_dtype: str = "fp32"
     backward_prefetch: bool = True
     grad_clip_thresh: float = 1.0
+    optimizer: str = "adamw"
 
     def shards(self, world_size: int, ranks_per_node: int) -> int:
         """How many ranks share one copy."""
@@ -31,13 +34,6 @@ class ReplicaOptions:
         if self.param_dtype:
             return DTYPES[self.param_dtype]
         return fast_dtype(device) if self.mixed_precision else torch.float32
-
-
-def whole(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    spread = any(size > 1 and not p.is_replicate() for size, p in zip(tensor.device_mesh.shape, tensor.placements))
-    return tensor.full_tensor() if spread else tensor.to_local()  # a gather would copy even what is whole already
 
 
 class Replica:
@@ -50,7 +46,11 @@ class Replica:
             torch.set_float32_matmul_precision("high")
         if world.size > 1:
             self._shard()
-        self.optimizer = torch.optim.AdamW(module.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+        matrices = [p for p in module.parameters() if options.optimizer == "muon" and suits_muon(p)]
+        others = [p for p in module.parameters() if p not in set(matrices)]
+        self.optimizers: list[torch.optim.Optimizer] = [Muon(matrices, WEIGHT_DECAY)] if matrices else []
+        if others:
+            self.optimizers.append(torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True))
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
 
     def _shard(self) -> None:
@@ -78,13 +78,17 @@ class Replica:
 
     def step(self, learning_rate: float) -> Tensor:
         """Update the weights, and return the gradient's norm before clipping."""
-        self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self.module.parameters(), self.options.grad_clip_thresh)
-        self.optimizer.param_groups[0]["lr"] = learning_rate
-        self.scaler.step(self.optimizer)
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        norm = whole(nn.utils.clip_grad_norm_(self.module.parameters(), self.options.grad_clip_thresh))
+        # An overflow in one optimizer's gradients spoils the other's too, through the clipping.
+        if not self.scaler.is_enabled() or norm.isfinite():
+            for optimizer in self.optimizers:
+                optimizer.param_groups[0]["lr"] = learning_rate
+                self.scaler.step(optimizer)
         self.scaler.update()
-        self.optimizer.zero_grad()
-        return whole(norm)
+        self.module.zero_grad()
+        return norm
 
     def weights(self) -> dict[str, Tensor]:
         """Whole tensors, which may be the live ones. All ranks call this together."""
@@ -94,19 +98,24 @@ class Replica:
         """The weights, and all else that a resume needs."""
         tensors = {MODEL + name: tensor for name, tensor in self.weights().items()}
         for name, parameter in self.module.named_parameters():
-            for key, tensor in self.optimizer.state.get(parameter, {}).items():
-                tensors[f"{OPTIMIZER}{name}.{key}"] = whole(tensor)
+            for optimizer in self.optimizers:
+                moments = optimizer.state.get(parameter, {})
+                tensors |= {f"{OPTIMIZER}{name}.{key}": whole(tensor) for key, tensor in moments.items()}
         return tensors | {SCALER + key: torch.tensor(value) for key, value in self.scaler.state_dict().items()}
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """Take up a state, whatever the number of ranks or the sharding that gave it."""
         weights = self.module.state_dict()
-        self.module.load_state_dict({name: _laid_like(like, tensors[MODEL + name]) for name, like in weights.items()})
-        state = self.optimizer.state_dict()
-        for index, (name, parameter) in enumerate(self.module.named_parameters()):
-            if moments := within(f"{OPTIMIZER}{name}.", tensors):
-                state["state"][index] = {k: v if k == "step" else _laid_like(parameter, v) for k, v in moments.items()}
-        self.optimizer.load_state_dict(state)
+        self.module.load_state_dict({name: laid_like(like, tensors[MODEL + name]) for name, like in weights.items()})
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        for optimizer in self.optimizers:
+            state = optimizer.state_dict()
+            for index, parameter in enumerate(optimizer.param_groups[0]["params"]):
+                if moments := within(f"{OPTIMIZER}{names[parameter]}.", tensors):
+                    state["state"][index] = {
+                        k: v if k == "step" else laid_like(parameter, v) for k, v in moments.items()
+                    }
+            optimizer.load_state_dict(state)
         if scaler := within(SCALER, tensors):
             self.scaler.load_state_dict({key: value.item() for key, value in scaler.items()})
 
@@ -119,10 +128,3 @@ def _blocks(root: nn.Module) -> list[nn.Module]:
 
 def within(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def _laid_like(like: Tensor, tensor: Tensor) -> Tensor:
-    tensor = tensor.to(like.device, copy=True)
-    if isinstance(like, DTensor):
-        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
-    return tensor

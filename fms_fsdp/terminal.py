@@ -1,5 +1,6 @@
 """What the user sees: one voice however many ranks, a bar on a terminal, and plain lines in a log."""
 
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,8 @@ def take_terminal(*packages: str) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     for package in packages:

@@ -15,7 +15,7 @@ from fms_fsdp.mesh import World, join_world, pick_device
 from fms_fsdp.options import parse, subset
 from speculator import commands
 from speculator.config import PRESETS, DecodeSettings, ModelSettings, TrainConfig
-from speculator.decoding.decoder import Sampling, decode, speculative_strategy
+from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import Strategy
 from speculator.evaluation.measure import evaluate
 from speculator.hook import GenerateHook
@@ -36,7 +36,7 @@ class Decoder:
         """The model's answer. `max_new_tokens`, `temperature` and `seed` override those given to `load`."""
         tokens = Prompt.from_text(prompt).tokens(self._base.tokenizer, self._config.raw)
         passes = decode(self._base, self._strategy, tokens, self._sampling(sampling))
-        return self._base.tokenizer.decode([t for made in passes for t in made.tokens], skip_special_tokens=True)
+        return self._base.tokenizer.decode(tokens_of(passes), skip_special_tokens=True)
 
     def evaluate(self, prompts: Sequence[str], **sampling: float) -> dict[str, Any]:
         """The figures that `speculator evaluate --output` writes."""

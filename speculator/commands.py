@@ -27,7 +27,7 @@ from fms_fsdp.metrics import now
 from fms_fsdp.options import fields, subset
 from fms_fsdp.trackers import check_tracker
 from speculator import config as settings
-from speculator.decoding.decoder import Sampling, decode, speculative_strategy
+from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import Strategy
 from speculator.drafters.stored import FIGURES, write_speculator
 from speculator.estimate import describe_plan
@@ -84,7 +84,7 @@ def evaluate(config: settings.EvaluateConfig) -> None:
         base, speculator = open_speculator(config, world)
         if _decodes(base):
             strategy = speculative_strategy(base, speculator.drafter, config.tree_size)
-            result = measure.evaluate(base, strategy, prompts, subset(config, Sampling), config.raw)
+            result = measure.evaluate(base, strategy, prompts, subset(config, Sampling), config.raw, config.timed)
             if world.leader:
                 print(summary(result))
                 if output:
@@ -171,7 +171,7 @@ def _decodes(base: BaseModel) -> bool:
 def _smoke_test(base: BaseModel, kind: str) -> None:
     prompt = Prompt.from_text(SMOKE_PROMPTS[kind]).tokens(base.tokenizer, raw=kind == "code")
     passes = decode(base, Strategy(), prompt, Sampling(SMOKE_TOKENS))
-    answer = base.tokenizer.decode([token for made in passes for token in made.tokens], skip_special_tokens=True)
+    answer = base.tokenizer.decode(tokens_of(passes), skip_special_tokens=True)
     log.info("Smoke test: %s\n%s\n", SMOKE_PROMPTS[kind], answer)
 
 

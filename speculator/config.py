@@ -109,6 +109,12 @@ class TrainConfig(ModelSettings):
     stage2_batch_size: int | None = option(None, "Prompts that take the place of a batch in stage 2.", low=1, recipe=96)
     stage2_prompt_length: int | None = option(None, "Tokens in a stage 2 prompt of plain text.", low=1, recipe=64)
     stage2_seq_length: int | None = option(None, "Tokens generated from each stage 2 prompt.", low=2, recipe=256)
+    optimizer: str | None = option(
+        None,
+        "AdamW, or Muon for the matrices with AdamW for the rest. Unset: muon.",
+        choices=("adamw", "muon"),
+        recipe="adamw",
+    )
     learning_rate: float | None = option(None, "Peak learning rate.", above=0, recipe=3e-4)
     grad_clip_thresh: float = option(1.0, "Largest gradient norm.", above=0)
     loss: str = option(
@@ -185,6 +191,7 @@ class EvaluateConfig(DecodeSettings):
     prompts: str | None = option(None, "Prompts, in any form that `prepare` reads. Unset: the built-in ones.")
     col_name: str | None = option(None, "The column of prompts, where there is doubt.")
     max_prompts: int | None = option(None, "Use only the first so many.", low=1)
+    timed: bool = option(True, "False measures acceptance alone, from batched answers, several times sooner.")
     output: str | None = option(None, "Write the figures and the answers to this JSON file.")
 
 

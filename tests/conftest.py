@@ -16,6 +16,7 @@ SMALL_RUN = {
     "stage2_batch_size": 4,
     "stage2_prompt_length": 6,
     "stage2_seq_length": 10,
+    "optimizer": "muon",
     "learning_rate": 3e-3,
     "report_interval": 1,
     "checkpoint_interval": 3,

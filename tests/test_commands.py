@@ -49,6 +49,8 @@ def test_evaluate_reports_by_category(finished_run, evaluate):
     assert "".join(text for text, _ in result["answers"][0]["spans"]) == stock_answer("one one one", 40).rstrip(
         "\ufffd"
     )
+    untimed = evaluate(finished_run, "--timed=false")
+    assert untimed["answers"] == result["answers"] and untimed["speedup"] is untimed["mismatches"] is None
     assert evaluate(finished_run, "--tree_size=0")["acceptance_length"] == 1.0
     assert evaluate(finished_run, "--temperature=1")["mismatches"] is None
 

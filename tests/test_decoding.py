@@ -6,7 +6,7 @@ from tiny import ARCHITECTURES, tiny_base, tiny_model
 
 from fms_fsdp.base.generation import Script, Turn, generate
 from fms_fsdp.base.trace import FINAL
-from speculator.decoding.decoder import Sampling, count_passes, decode
+from speculator.decoding.decoder import Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Drafting, ReadyDrafter, Strategy
 from speculator.decoding.lookup import Lookup
 from speculator.decoding.tree import Tree
@@ -35,10 +35,6 @@ def endless(architecture):
     base = tiny_base(architecture, vocab_size=VOCABULARY)
     base.end_tokens = frozenset()
     return base
-
-
-def tokens_of(passes):
-    return [token for made in passes for token in made.tokens]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -111,7 +107,8 @@ def test_passes_counted_from_an_answer_are_those_that_decoding_makes(family):
     features = torch.cat([made.features for made in passes])
     for other in tree, Strategy.chain(tree.drafter), Strategy(lookup=True, costs=[1.0] * 6):
         decoded = list(decode(base, other, PROMPT, sampling))
-        assert count_passes(other, PROMPT, tokens_of(passes), features) == len(decoded) - 1
+        replayed = replay(other, PROMPT, tokens_of(passes), features)
+        assert [made.tokens for made in replayed] == [made.tokens for made in decoded]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -125,7 +122,7 @@ def test_validation_predicts_the_chain_that_decoding_drafts(family):
     tokens, passes = chain_passes(batch, hits)
     answer = trace.tokens[0, len(PROMPT) :].tolist()
     chain = Strategy.chain(ReadyDrafter(drafter, base))
-    assert tokens > passes == count_passes(chain, PROMPT, answer, drafter.features(trace.states)[0])
+    assert tokens > passes == len(list(replay(chain, PROMPT, answer, drafter.features(trace.states)[0]))) - 1
 
 
 def test_lookup_follows_the_longest_match_as_a_plain_search_does():

@@ -6,9 +6,11 @@ from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
 from fms_fsdp.base.kernels import PackedLinear
 from fms_fsdp.base.trace import FINAL
+from fms_fsdp.muon import orthogonalised
 from fms_fsdp.schedule import rate_factor
 from speculator.drafters.interface import Sizes
 from speculator.drafters.mlp import MLP
+from speculator.drafters.whitening import WhitenedLinear, whitening
 from speculator.training import objective as objective_module
 from speculator.training.losses import LOSSES
 from speculator.training.objective import Objective, ObjectiveOptions, align
@@ -108,3 +110,22 @@ def test_short_and_empty_stages_have_no_warm_up():
     assert rate_factor(0, 5, 8) == pytest.approx(1)
     assert rate_factor(0, 0, 8) == pytest.approx(0.1)
     assert all(0.01 <= rate_factor(step, start, 8) <= 1 for start in range(10) for step in range(8))
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muons_update_is_near_the_polar_factor(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    in_its_axes = left.T @ orthogonalised(matrix) @ right.T
+    torch.testing.assert_close(in_its_axes, torch.diag(in_its_axes.diag()), atol=1e-4, rtol=0)
+    assert ((in_its_axes.diag() - 1).abs() < 0.6).all()
+
+
+def test_whitening_evens_out_the_directions_and_multiplies_out():
+    torch.manual_seed(0)
+    samples = torch.randn(2000, 6) * torch.tensor([1, 1, 2, 2, 3, 3]) + 1
+    linear = WhitenedLinear(6, 4)
+    linear.whitening = whitening(samples)
+    white = samples @ linear.whitening
+    torch.testing.assert_close(white.T @ white / len(white), torch.eye(6), atol=0.1, rtol=0)
+    torch.testing.assert_close(linear(samples), samples @ linear.multiplied_out().T)

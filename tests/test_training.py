@@ -106,7 +106,7 @@ def test_replayed_states_give_the_losses_of_reading_the_text_again(train, tmp_pa
 
 
 def test_the_original_recipe_counts_its_tokens_and_moves_its_norms(train, tmp_path):
-    recipe = {"config": "configs/fms_fsdp.yaml", "use_dummy_dataset": True, "stage2_start_step": 12}
+    recipe = {"config": "configs/fms_fsdp.yaml", "optimizer": None, "use_dummy_dataset": True, "stage2_start_step": 12}
     weights, metrics = train(tmp_path, **recipe)
     assert [line["tokens_seen"] for line in metrics] == [8 * (32 + 4) * step for step in range(1, 13)]
     assert weights["emb.0.weight"].shape == weights["head.0.weight"].shape == (264, 32)

@@ -21,6 +21,11 @@ class Trace:
     mask: Tensor  # [rows, length]; true where predicting this token counts
     states: dict[int, Tensor]  # layer -> [rows, length, width], on the device
 
+    @classmethod
+    def joined(cls, traces: list["Trace"]) -> "Trace":
+        tokens, documents, mask = map(torch.cat, zip(*((t.tokens, t.documents, t.mask) for t in traces)))
+        return cls(tokens, documents, mask, {k: torch.cat([t.states[k] for t in traces]) for k in traces[0].states})
+
     def select(self, rows: slice) -> "Trace":
         states = {layer: state[rows] for layer, state in self.states.items()}
         return Trace(self.tokens[rows], self.documents[rows], self.mask[rows], states)

@@ -1,6 +1,6 @@
 """The decode loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,15 +82,21 @@ def decode(base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sam
 
 
 @torch.no_grad()
-def count_passes(strategy: Strategy, prompt: list[int], answer: list[int], features: Tensor) -> int:
-    """The verification passes that `decode` would make to give a known answer, found without the base model.
+def replay(strategy: Strategy, prompt: list[int], answer: list[int], features: Tensor) -> Iterator[Pass]:
+    """The passes that `decode` would make to give a known answer, found without the base model.
 
-    The text does not depend on the draft, so one decoding's answer and features serve to score any other strategy.
+    The text does not depend on the draft, so one answer and its features serve to score any strategy.
     """
-    text, drafting = prompt + answer, Drafting(strategy)
-    seen, known, passes = 0, len(prompt) + 1, 0
+    text, drafting, known = prompt + answer, Drafting(strategy), len(prompt) + 1
+    latest = Pass(answer[:1], 0, features[: len(prompt)])
+    yield latest
     while known < len(text):
-        tree = drafting.propose(text[:known], features[seen : known - 1], len(text) - known - 1)
-        path, _ = tree.verify(lambda node: text[known + tree.depths[node]])  # noqa: B023
-        seen, known, passes = known - 1, known + len(path), passes + 1
-    return passes
+        tree = drafting.propose(text[:known], latest.features, len(text) - known - 1)
+        _, tokens = tree.verify(lambda node: text[known + tree.depths[node]])  # noqa: B023
+        latest = Pass(tokens, len(tree.tokens) - 1, features[known - 1 :][: len(tokens)])
+        known += len(tokens)
+        yield latest
+
+
+def tokens_of(passes: Iterable[Pass]) -> list[int]:
+    return [token for made in passes for token in made.tokens]

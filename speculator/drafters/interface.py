@@ -5,7 +5,6 @@ predicts the next. Drafters return states; the objective alone aligns them with 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -80,11 +79,8 @@ class Drafter(nn.Module, ABC):
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
         """Set the starting weights, given the base model's embedding and the rows of its head for `vocabulary`."""
 
-    def calibrate(self, features: Callable[[], Tensor]) -> None:
-        """Adapt the starting weights to the data. `features()` gives a sample, [tokens, width], alike on all ranks."""
-
     def prime(self, trace: Trace) -> None:
-        """After `calibrate`, fit what needs the sample's tokens too. All ranks give the same few thousand."""
+        """After `initialize`, fit the starting weights to a sample of the data, which is the same on every rank."""
 
     @property
     @abstractmethod

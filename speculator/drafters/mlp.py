@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
+from speculator.drafters.whitening import WhitenedLinear, whitening
 
 EPS = 1e-6
 
@@ -61,6 +62,7 @@ class MLP(Drafter):
             self.emb = nn.ModuleList(nn.Embedding(shape.vocab_size, shape.width) for _ in range(copies))
         else:
             self.emb = nn.ModuleList(nn.Linear(shape.table_width, shape.width, bias=False) for _ in range(copies))
+            self.proj[0] = WhitenedLinear(shape.base_width, shape.width)
             self.register_buffer("base_embedding", torch.empty(shape.vocab_size, shape.table_width))
             self.register_buffer("base_head", torch.empty(shape.draft_vocab_size, shape.table_width))
         outputs = shape.table_width or shape.draft_vocab_size
@@ -88,9 +90,18 @@ class MLP(Drafter):
         if self.shape.table_width is not None:
             # Centred, and of one size whatever the model, so that one learning rate suits all. The mean of the head's
             # rows moves every logit alike, and that of the embedding says nothing of the token.
-            self.base_embedding = _standardised(embedding, 1 / self.token_weight)
-            self.base_head = _standardised(head, 2 * self.shape.table_width**-0.5)
+            centred = embedding.float() - embedding[self.vocabulary].float().mean(dim=0)
+            self.base_embedding = (centred @ whitening(centred[self.vocabulary]) / self.token_weight).to(
+                embedding.dtype
+            )
+            centred = head.float() - head.float().mean(dim=0)
+            self.base_head = (centred * (2 * self.shape.table_width**-0.5 / centred.std())).to(head.dtype)
         return self
+
+    def prime(self, trace: Trace) -> None:
+        if isinstance(self.proj[0], WhitenedLinear):
+            inputs = self._start(self.features(trace.states).flatten(0, 1))["hidden"]
+            self.proj[0].whitening = whitening(inputs).cpu()
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -130,12 +141,10 @@ class MLP(Drafter):
         whole[self.vocabulary] = head
         return embedding.detach(), whole
 
+    def whole_projections(self) -> list[Tensor]:
+        return [p.multiplied_out() if isinstance(p, WhitenedLinear) else p.get_parameter("weight") for p in self.proj]
+
     def _start(self, features: Tensor) -> State:
         if self.shape.scale_input:
             features = F.rms_norm(features.float(), features.shape[-1:], eps=EPS).to(features.dtype) / math.sqrt(2)
         return {"hidden": features}
-
-
-def _standardised(table: Tensor, size: float) -> Tensor:
-    centred = table.float() - table.float().mean(dim=0)
-    return (centred * (size / centred.std())).to(table.dtype)

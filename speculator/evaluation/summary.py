@@ -35,5 +35,7 @@ def summary(result: dict[str, Any]) -> str:
         f"{item['prompt'][:60]!r}"
         for item in result["mismatch_list"]
     ]
-    where = "{tokens_per_second:.1f} tokens/s on {device}. The faster plain decoder was {baseline}.".format_map(result)
-    return "\n".join([*lines, "", sentence(result), where])
+    if result["baseline"]:
+        speed = "{tokens_per_second:.1f} tokens/s on {device}. The faster plain decoder was {baseline}."
+        lines += ["", sentence(result), speed.format_map(result)]
+    return "\n".join(lines)

@@ -33,7 +33,8 @@ def contents(speculator: Speculator) -> tuple[dict[str, Any], dict[str, Tensor]]
         "tie_weights": shape.tie_weights and shape.depth > 1,
         "scale_input": shape.scale_input,
     }
-    tensors = {name: tensor for name, tensor in drafter.state_dict().items() if name.startswith(("proj.", "ln."))}
+    tensors = {name: tensor for name, tensor in drafter.state_dict().items() if name.startswith("ln.")}
+    tensors |= {f"proj.{depth}.weight": weight for depth, weight in enumerate(drafter.whole_projections())}
     for depth in range(len(drafter.head)):
         tensors[f"emb.{depth}.weight"], tensors[f"head.{depth}.weight"] = drafter.whole_tables(depth)
     return config, {PREFIX + name: tensor for name, tensor in tensors.items()}

@@ -50,7 +50,7 @@ def with_defaults(config: TrainConfig, device_type: str, world_size: int, ranks_
     if config.num_steps is not None:
         config = fill(config, **{f.name: f.metadata["recipe"] for f in fields(config) if "recipe" in f.metadata})
         config = fill(config, speculator_width=4096 if config.drafter == "mlp" else None)
-    settled = fill(config, sharding_strategy="ddp", tp_size=ranks_per_node, validation_share=0.02)
+    settled = fill(config, sharding_strategy="ddp", tp_size=ranks_per_node, validation_share=0.02, optimizer="muon")
     settled = fill(settled, **DEVICE_DEFAULTS[device_type])
     settled = fill(settled, global_batch_size=settled.batch_size * world_size)
     if settled.global_batch_size % world_size:
@@ -109,13 +109,13 @@ class Plan:
             write_json(self.path, self.saved)
         return self.config
 
-    def insist(self, **facts: Any) -> None:
-        """Record what this run is of. If an earlier start recorded otherwise, refuse to go on."""
+    def insist(self, facts: dict[str, Any], binding: bool = True) -> None:
+        """Record what this run is of. If an earlier start recorded otherwise, and that binds, refuse to go on."""
         recorded, facts = self.saved.setdefault("facts", {}), json.loads(json.dumps(facts))  # tuples as they are stored
         differing = [
             f"{name} was {recorded[name]}, and is now {x}" for name, x in facts.items() if recorded.get(name, x) != x
         ]
-        if differing:
+        if differing and binding:
             raise UserError(
                 f"Cannot resume the run in {self.path.parent}: {'; '.join(differing)}. Restore the earlier settings, "
                 "or start a new run with another --ckpt_save_path."

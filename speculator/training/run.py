@@ -39,14 +39,18 @@ def train_speculator(base: BaseModel, plan: Plan, folder: RunFolder) -> Speculat
     checkpoints = Checkpoints(folder.checkpoints, plan.run_id, plan.config.keep_checkpoints, world)
     resumed = checkpoints.newest()
     start = choose_start(base, plan.config, resuming=resumed is not None)
-    plan.insist(**{"the model (a hash of its weights)": fingerprint, "drafter": start.family}, **asdict(start.shape))
-    plan.insist(**{"the source of the data": "given" if plan.config.data_path else "not given"})
+    source = "--data_path" if plan.config.data_path else "the model"
+    plan.insist(
+        {"the model (a hash of its weights)": fingerprint, "the source of the data": source, "drafter": start.family}
+    )
+    # Until there is a checkpoint the drafter may still change, as when the first try ran out of memory.
+    plan.insist({**asdict(start.shape), "optimizer": plan.config.optimizer}, binding=resumed is not None)
 
     supply = Supply(base, fingerprint, tuple({FINAL, *start.taps}), plan, folder)
     corpus = None if plan.config.use_dummy_dataset else supply.corpus()
-    plan.insist(**{"the data (a hash of it and its mixture)": corpus.fingerprint if corpus else "dummy"})
+    plan.insist({"the data (a hash of it and its mixture)": corpus.fingerprint if corpus else "dummy"})
     stages = _stages(supply, corpus, start.shape.depth)
-    drafter = start.build(base, corpus, plan.config.seed)
+    drafter = start.build(stages, corpus)
 
     config = plan.settle(learning_rate=drafter.learning_rate)
     if config.num_steps is None:

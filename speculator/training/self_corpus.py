@@ -20,15 +20,15 @@ _PLACEHOLDER = "QUESTION-GOES-HERE"
 
 @dataclass(frozen=True)
 class Interview:
-    """The scripts of the corpus, as a function of their number."""
+    """The scripts of the corpus, as a function of their place in it."""
 
     base: BaseModel
     answer_length: int
     seed: int
 
-    def script(self, number: int) -> Script:
+    def script(self, shard: int, row: int) -> Script:
         tokenizer = self.base.tokenizer
-        random = np.random.default_rng([self.seed, number, 1])
+        random = np.random.default_rng([self.seed, 4, shard, row])
         opener = "" if random.random() < UNPROMPTED_SHARE else OPENERS[random.integers(len(OPENERS))]
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": _PLACEHOLDER}]
@@ -42,4 +42,4 @@ class Interview:
         room = self.base.context_length - len(start) - len(bridge)
         answer = min(self.answer_length, room * 3 // 4)
         question = Turn(start, max(answer // 4, 1), QUESTION_TEMPERATURE)
-        return Script([question, Turn(bridge, answer, ANSWER_TEMPERATURE)], [self.seed, number])
+        return Script([question, Turn(bridge, answer, ANSWER_TEMPERATURE)], [self.seed, 5, shard, row])

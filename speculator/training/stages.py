@@ -33,6 +33,11 @@ class Stages:
         mine = range(first_row + world.rank * share, first_row + (world.rank + 1) * share)
         return [(self.read if stage == 1 else self.sample)(mine[at : at + size]) for at in range(0, share, size)]
 
+    def first_rows(self, tokens: int) -> Trace:
+        """The first rows that hold this many tokens, on every rank."""
+        rows, size = range(-(-tokens // self.config.seq_length)), self.config.batch_size
+        return Trace.joined([self.read(rows[at : at + size])[0] for at in range(0, len(rows), size)])
+
     def read(self, numbers: range) -> Part:
         with self.stopwatch("data"):
             rows = [self.stream.row(number) for number in numbers]

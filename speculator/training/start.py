@@ -17,8 +17,10 @@ from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.interface import Drafter, Sizes
 from speculator.locate import check_fit, find_checkpoint, find_speculator, speculator_in
 from speculator.run_folder import RunFolder
+from speculator.training.stages import Stages
 
 log = logging.getLogger(__name__)
+SAMPLES_PER_DIMENSION = 8
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,22 @@ class Start:
         """Settings that were left to the family, as it resolved them."""
         return {"drafter": self.family, "n_speculator_heads": self.shape.depth, "speculator_width": self.shape.width}
 
-    def build(self, base: BaseModel, corpus: Corpus | None, seed: int) -> Drafter:
+    def build(self, stages: Stages, corpus: Corpus | None) -> Drafter:
         """The same weights on every rank."""
         if self.existing is not None:
             for parameter in self.existing.parameters():
                 parameter.data = parameter.data.float()
             return self.existing.train().requires_grad_()
-        torch.manual_seed(seed)
+        base = stages.base
+        torch.manual_seed(stages.config.seed)
         drafter = FAMILIES[self.family](self.shape)
         if corpus is not None and self.shape.draft_vocab_size < self.shape.vocab_size:
             # Among equals the lower id wins: tokenizers number their commoner pieces first.
             commonest = np.argsort(-corpus.token_counts(), kind="stable")[: self.shape.draft_vocab_size]
             drafter.vocabulary = torch.from_numpy(np.sort(commonest))
-        return drafter.initialize(base.embedding.cpu(), base.head.weight.cpu()[drafter.vocabulary])
+        drafter.initialize(base.embedding.cpu(), base.head.weight.cpu()[drafter.vocabulary])
+        drafter.prime(stages.first_rows(SAMPLES_PER_DIMENSION * base.config.hidden_size))
+        return drafter
 
 
 def choose_start(base: BaseModel, config: Settled, resuming: bool) -> Start:

@@ -97,7 +97,7 @@ class Supply:
                 steps = min(config.stage2_start_step, config.num_steps)
                 tokens = steps * config.global_batch_size * config.seq_length / sizing.EPOCHS
             config = self.plan.settle(corpus_tokens=max(int(tokens), 4 * length))
-        self.plan.insist(corpus_tokens=config.corpus_tokens, answer_length=config.answer_length)
+        self.plan.insist({"corpus_tokens": config.corpus_tokens, "answer_length": config.answer_length})
         # Enough shards that the last one overshoots by little.
         rows = min(rows, max(config.corpus_tokens // (4 * length), 2))
         interview = Interview(base, config.answer_length, config.seed)
@@ -106,7 +106,7 @@ class Supply:
         layers = next((layers for layers in choices if self._fits(config.corpus_tokens, layers)), ())
 
         def write(shard: int) -> Trace:
-            return generate(base, [interview.script(shard * rows + row) for row in range(rows)], layers, TOP_K)
+            return generate(base, [interview.script(shard, row) for row in range(rows)], layers, TOP_K)
 
         self._store("Writing the corpus", self.folder.corpus, write, layers, config.corpus_tokens)
 

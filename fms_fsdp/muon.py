@@ -1,0 +1,52 @@
+"""Muon (Jordan et al., 2024): momentum whose update has all its singular values set near one.
+
+torch's own always iterates in bfloat16, which most CPUs emulate a hundred times slower than float32.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fms_fsdp.mesh import fast_dtype
+from fms_fsdp.sharded_tensors import laid_like, whole
+
+MOMENTUM = 0.9
+# Odd quintics that, applied in turn, take most of (0, 1] to near one: the first steps of Polar Express
+# (Amsel et al., arXiv 2505.16932), each on an input shrunk by SAFETY so that rounding cannot make it diverge.
+QUINTICS = (8.287, -23.596, 17.300), (4.107, -2.948, 0.545), (3.949, -2.909, 0.552), (3.318, -2.488, 0.510)
+SAFETY = 1.01
+# The update's root mean square, as a share of the learning rate. It lets one rate serve AdamW too.
+UPDATE_SIZE = 0.4
+
+
+def suits_muon(parameter: Tensor) -> bool:
+    """Linear maps do. Vectors do not, nor tables with a row for each token."""
+    return parameter.ndim == 2 and max(parameter.shape) <= 8 * min(parameter.shape)
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / (x.norm() + 1e-20)).to(fast_dtype(x.device) if x.is_cuda else torch.float32)
+    for a, b, c in QUINTICS:
+        x = x / SAFETY
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.T if tall else x).to(matrix.dtype)
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for parameter in group["params"]:
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+            momentum.lerp_(parameter.grad, 1 - MOMENTUM)
+            update = laid_like(parameter, orthogonalised(whole(parameter.grad.lerp(momentum, MOMENTUM))))
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            parameter.add_(update, alpha=-group["lr"] * UPDATE_SIZE * max(parameter.shape) ** 0.5)

@@ -1,0 +1,98 @@
+"""One prompt's answer with all that is measured of it: decoded and timed, or generated in a batch and only scored."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from fms_fsdp.base.generation import Script, Turn, generate
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.trace import FINAL
+from fms_fsdp.metrics import now
+from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
+from speculator.decoding.drafting import Strategy
+
+# A prompt's tokens, and how to answer it.
+Question = tuple[list[int], Sampling]
+PlainDecoder = Callable[[list[int], Sampling], Any]
+# Both plain decoders are timed on this many prompts. One that is then this much slower is not timed further.
+RACE_PROMPTS, CLEARLY_SLOWER = 4, 1.15
+UNTIMED_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Answer:
+    passes: list[list[int]]  # the tokens of each; the first read the prompt
+    drafted: int
+    chain_passes: int
+    lookup_passes: int
+    seconds: float = 0.0
+    plain_seconds: dict[str, float] = field(default_factory=dict)  # by decoder, for as many tokens as this answer has
+    mismatch: dict[str, Any] | None = None
+
+
+def timed_answers(base: BaseModel, strategy: Strategy, questions: list[Question]) -> Iterator[Answer]:
+    """Decode each prompt speculatively and plainly in turn, so that the machine's moods touch both alike."""
+    plain: dict[str, PlainDecoder] = {
+        "our loop": lambda prompt, how: tokens_of(decode(base, Strategy(), prompt, how)),
+        "transformers": lambda prompt, how: base.stock_generate(prompt, how.max_new_tokens, how.temperature),
+    }
+    first, sampling = questions[0]
+    warm_up = replace(sampling, max_new_tokens=min(4, sampling.max_new_tokens))
+    plain = {name: decoder for name, decoder in plain.items() if decoder(first, warm_up)}
+    list(decode(base, strategy, first, warm_up))
+
+    totals = dict.fromkeys(plain, 0.0)
+    for count, (prompt, sampling) in enumerate(questions, 1):
+        answer = _timed(base, strategy, prompt, sampling, plain)
+        yield answer
+        totals = {name: totals[name] + answer.plain_seconds[name] for name in plain}
+        if count == RACE_PROMPTS:
+            plain = {name: plain[name] for name in plain if totals[name] < CLEARLY_SLOWER * min(totals.values())}
+
+
+def untimed_answers(base: BaseModel, strategy: Strategy, questions: list[Question]) -> Iterator[Answer]:
+    """Generate the answers in batches, which is several times quicker, and draft along them."""
+    for start in range(0, len(questions), UNTIMED_BATCH):
+        batch = questions[start : start + UNTIMED_BATCH]
+        scripts = [Script([Turn(prompt, how.max_new_tokens, how.temperature)], [how.seed]) for prompt, how in batch]
+        trace = generate(base, scripts, strategy.taps, top_k=base.config.vocab_size if batch[0][1].temperature else 1)
+        for (prompt, _), tokens, mask, features in zip(
+            batch, trace.tokens, trace.mask, strategy.features(trace.states)
+        ):
+            yield _scored(strategy, prompt, list(replay(strategy, prompt, tokens[mask].tolist(), features)))
+
+
+def _timed(
+    base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling, plain: dict[str, PlainDecoder]
+) -> Answer:
+    start = now(base.device)
+    passes = list(decode(base, strategy, prompt, sampling))
+    seconds, answer = now(base.device) - start, tokens_of(passes)
+    plain_seconds, mismatch = {}, None
+    for name, decoder in plain.items():
+        start = now(base.device)
+        expected = decoder(prompt, sampling)
+        plain_seconds[name] = (now(base.device) - start) * len(answer) / len(expected)
+        if not sampling.temperature and expected != answer:
+            mismatch = _mismatch(base, prompt, answer, expected)
+    return replace(_scored(strategy, prompt, passes), seconds=seconds, plain_seconds=plain_seconds, mismatch=mismatch)
+
+
+def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer:
+    assert strategy.drafter is not None
+    features = torch.cat([made.features for made in passes])
+    chain, lookup = (
+        len(list(replay(other, prompt, tokens_of(passes), features))) - 1
+        for other in (Strategy.chain(strategy.drafter), replace(strategy, drafter=None))
+    )
+    return Answer([made.tokens for made in passes], sum(made.drafted for made in passes), chain, lookup)
+
+
+def _mismatch(base: BaseModel, prompt: list[int], answer: list[int], expected: list[int]) -> dict[str, Any]:
+    """Where two answers part, and how near a tie the model was there."""
+    at = next(index for index, (ours, theirs) in enumerate(zip([*answer, -1], [*expected, -2])) if ours != theirs)
+    text = torch.tensor([prompt + expected[:at]])
+    best = base.logits(base.run(text, torch.arange(text.shape[1])[None])[FINAL][:, -1])[0].topk(2).values
+    return {"position": at, "logit_gap": float(best[0] - best[1])}
