@@ -6,8 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from fms_fsdp.metrics import MetricsFile, peak_flops, peak_memory
 from fms_fsdp.trackers import Tracker
+from speculator.drafters import FAMILIES, family_of
 from speculator.run_folder import RunFolder
 from speculator.training.stages import Stages
 from speculator.training.trainer import StepResult, Trainer
@@ -64,9 +67,11 @@ def _flops(trainer: Trainer, stages: Stages) -> tuple[float, float]:
     """The arithmetic of matrix products, attention aside: the base model's for a token, the drafter's for a target."""
     drafter, config = trainer.objective.drafter, stages.base.config
     blocks = sum(parameter.numel() for block in stages.base.blocks for parameter in block.parameters())
+    blocks *= stages.base.layout.tp_size  # a rank sees only its share
     active = (getattr(config, "num_experts_per_tok", None) or 1) / (getattr(config, "num_local_experts", None) or 1)
     # A table with a row for each token is looked up, or is the head, which is counted apart.
     tables = drafter.shape.vocab_size, drafter.shape.draft_vocab_size
     body = sum(parameter.numel() for parameter in drafter.parameters() if len(parameter) not in tables)
-    head = drafter.heads()[0]
+    with torch.device("meta"):  # a sharded drafter's weights may be touched only inside its pass
+        head = FAMILIES[family_of(drafter)](drafter.shape).heads()[0]
     return 2 * blocks * active, 6 * body + (6 if head.requires_grad else 4) * head.numel()
