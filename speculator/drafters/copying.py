@@ -29,6 +29,22 @@ def whitening(tokens: Tensor) -> Tensor:
     return directions * variances.rsqrt() @ directions.T
 
 
+def _by_head(attention: Attention) -> tuple[Tensor, ...]:
+    """Views of the query, key, value and output weights, with the head first."""
+    heads, inputs = (-1, attention.head_width), (attention.q_proj, attention.k_proj, attention.v_proj)
+    return *(x.weight.unflatten(0, heads) for x in inputs), attention.o_proj.weight.unflatten(1, heads).movedim(1, 0)
+
+
+def _chosen_heads(attention: Attention) -> list[tuple[int, int]]:
+    """A third of the key heads, each with the first query head that reads it."""
+    query, key, *_ = _by_head(attention)
+    return [(index, index * len(query) // len(key)) for index in range(max(len(key) // 3, 1))]
+
+
+def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
+    return weight * size / (inputs @ weight.T).std().clamp(min=1e-6)
+
+
 @torch.no_grad()
 def copy_what_followed(attention: Attention, tokens: Tensor, head: Tensor, code: Tensor, previous: Tensor) -> None:
     """Make a third of the heads look for positions whose previous token is the query's, and raise their token's logit.
@@ -39,17 +55,45 @@ def copy_what_followed(attention: Attention, tokens: Tensor, head: Tensor, code:
     previous  [head width, input width]: reads the mark of a position's previous token
     """
     width = attention.head_width
-    query, key, value = (
-        x.weight.unflatten(0, (-1, width)) for x in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
-    groups = len(query) // len(key)
-    for index in range(max(len(key) // 3, 1)):
-        carried = code[index * width : (index + 1) * width]
-        written = regression(head, tokens @ carried.T).T
-        written = written / (tokens @ carried.T @ written.T).std().clamp(min=1e-6)
-        key[index], value[index] = previous, carried
-        query[index * groups] = 1.5 * code[-width:]
-        attention.o_proj.weight.unflatten(1, (-1, width))[:, index * groups] = 0.7 * written
+    query, key, value, output = _by_head(attention)
+    for index, reader in _chosen_heads(attention):
+        query[reader], key[index] = 1.5 * code[-width:], previous
+        value[index] = code[index * width : (index + 1) * width]
+        carried = tokens @ value[index].T
+        output[reader] = _sized(regression(head, carried).T, carried, 0.7)
+
+
+@torch.no_grad()
+def fetch_anchor(attention: Attention, anchors: Tensor, mask: Tensor, context: Tensor, code: Tensor) -> None:
+    """Make a third of the heads find a block's anchor, and write its `code` to the first columns of every slot.
+
+    `anchors`, `mask` and `context` are samples of what attention reads, each [samples, width].
+    """
+    width, masks = attention.head_width, mask.expand(len(anchors) // 4 + 1, -1)
+    inputs = torch.cat([anchors, masks, context])
+    is_anchor = torch.where(torch.arange(len(inputs)) < len(anchors), 1.0, -1.0)[:, None]
+    block = inputs[: -len(context)]
+    asks, answers = regression(block, torch.ones(len(block), 1)), regression(inputs, is_anchor)
+    query, key, value, output = _by_head(attention)
+    for index, head in _chosen_heads(attention):
+        # One column carries the match: the one that RoPE turns slowest.
+        for weight, row in (query[head], asks), (key[index], answers):
+            weight.mul_(0.3)[width // 2 - 1] = width**0.5 * row[0]
+        value[index] = code[index * width : (index + 1) * width]
+        output[head] = torch.eye(len(code))[:, index * width : (index + 1) * width]
+
+
+@torch.no_grad()
+def recall_what_followed(attention: Attention, context: Tensor, final: Tensor) -> None:
+    """Make a third of the heads find context whose first columns match the slot's, and give its `final` state: what
+    the base model expected after the same token then."""
+    width, code = attention.head_width, whitening(context)
+    query, key, value, output = _by_head(attention)
+    for index, head in _chosen_heads(attention):
+        query[head] = key[index] = torch.eye(width, len(code))
+        value[index] = code[(index + 1) * width : (index + 2) * width]
+        carried = context @ value[index].T
+        output[head] = _sized(regression(carried, final - final.mean(dim=0)), carried, 0.4)
 
 
 @torch.no_grad()

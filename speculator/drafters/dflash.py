@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fms_fsdp.base.trace import Trace, positions_in_documents
+from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.copying import FITTED_TOKENS, fetch_anchor, recall_what_followed, regression, whitening
 from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
 from speculator.drafters.transformer import (
     Layer,
@@ -50,11 +51,14 @@ class DFlash(Drafter):
     # The base model's tables, unchanged, since loaders put those in place of whatever an export holds.
     embedding: Tensor
     head: Tensor
+    # Evens out the tapped layers, which differ in size tenfold. Exports multiply it into `fc`.
+    feature_scale: Tensor
 
     def __init__(self, shape: DFlashShape) -> None:
         super().__init__(shape)
         self.register_buffer("embedding", torch.empty(shape.vocab_size, shape.width))
         self.register_buffer("head", torch.empty(shape.draft_vocab_size, shape.width))
+        self.register_buffer("feature_scale", torch.ones(len(shape.taps) * shape.width))
         self.fc = nn.Linear(len(shape.taps) * shape.width, shape.width, bias=False)
         self.hidden_norm = RMSNorm(shape.width, shape.eps)
         self.layers: Any = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
@@ -95,6 +99,30 @@ class DFlash(Drafter):
         if self.shape.previous_token_rank:
             nn.init.normal_(self.markov_w1.weight, std=0.02)
         return self
+
+    @torch.no_grad()
+    def prime(self, trace: Trace) -> None:
+        """Start with slots that know their anchor, and that recall what followed it earlier in the text."""
+        width, marks = self.shape.width, self.shape.head_width
+        features = self.features(trace.states).flatten(0, 1).cpu()
+        # Medians, since a text's first token dwarfs the others.
+        sizes = features.unflatten(1, (-1, width)).square().mean(dim=-1).median(dim=0).values.sqrt()
+        self.feature_scale = 1 / sizes.clamp(min=1e-6).repeat_interleave(width)
+        if self.shape.heads < 3:
+            return
+        features = F.rms_norm(features * self.feature_scale, features.shape[1:], eps=self.shape.eps)
+        known, anchors, mask = (
+            self.layers[0].input_layernorm(self.embedding[tokens])
+            for tokens in (self.vocabulary[:FITTED_TOKENS], trace.tokens.flatten(), [self.shape.mask_token])
+        )
+        code = whitening(known)
+        # The context's first columns tell its own token, as a slot's will tell the anchor.
+        told = regression(features[:, :width], anchors @ code[:marks].T)
+        self.fc.weight.mul_(2)[:marks] = F.pad(told, (0, self.fc.in_features - width))
+        context = self.hidden_norm(self.fc(features))
+        fetch_anchor(self.layers[0].self_attn, anchors, mask, context, code)
+        if self.shape.layers > 1:
+            recall_what_followed(self.layers[1].self_attn, context, trace.states[FINAL].flatten(0, 1).float().cpu())
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -142,7 +170,7 @@ class DFlash(Drafter):
 
     def _observe(self, memory: Memory, features: Tensor, positions: Tensor) -> list[Tensor]:
         """Each layer's keys and values for the text."""
-        context, rotation = self.hidden_norm(self.fc(features)), self.rotary(positions)
+        context, rotation = self.hidden_norm(self.fc(features * self.feature_scale)), self.rotary(positions)
         return [remember(memory, i, layer.self_attn.pairs(context, rotation)) for i, layer in enumerate(self.layers)]
 
     def _draft(self, anchors: Tensor, positions: Tensor, context: list[Tensor], visible: Tensor | None) -> Tensor:

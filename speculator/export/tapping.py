@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -36,6 +37,8 @@ def engine_tensors(drafter: Any) -> dict[str, Tensor]:
     if isinstance(drafter, Eagle3):
         tensors.pop("lm_head.frozen", None)
         tensors[HEAD] = drafter.lm_head.multiplied_out()
+    else:
+        tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop("feature_scale")
     return tensors
 
 
@@ -89,6 +92,7 @@ def read_dflash(source: Source, layers: Fields, settings: Fields, taps: list[int
     )
     if CONFIDENCE in source.tensors and not settings.flag("confidence_head_with_markov", True):
         source.tensors[CONFIDENCE] = F.pad(source.tensors[CONFIDENCE], (0, shape.previous_token_rank))
+    source.tensors["feature_scale"] = torch.ones(len(taps) * shape.width)
     return _build(source, DFlash, shape)
 
 

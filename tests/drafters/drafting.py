@@ -29,6 +29,7 @@ def enliven(drafter, base):
     torch.manual_seed(0)
     drafter.vocabulary = torch.randperm(VOCAB_SIZE)[: drafter.shape.draft_vocab_size].sort().values
     drafter.initialize(base.embedding, base.head.weight[drafter.vocabulary])
+    drafter.prime(read(base, drafter, random_tokens(4, 40, seed=9)))
     for parameter in drafter.parameters():
         parameter.add_(torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.03))
     return drafter.eval()
