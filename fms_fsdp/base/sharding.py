@@ -79,6 +79,7 @@ def _place(tensors: list[Tensor], options: BaseOptions, world: World) -> None:
         if world.leader:
             value.copy_(tensor)
         dist.broadcast(value, src=0)
+        value = value.detach()  # the finished broadcast may still refer to it, which would forbid the swap
         torch.utils.swap_tensors(tensor, nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value)
 
 

@@ -1,4 +1,4 @@
-"""The sbatch scripts on a real Slurm, through a requeue: `scripts/local_slurm.sh pytest tests/cluster/test_slurm.py`."""
+"""The sbatch scripts on a real Slurm, through a requeue. Run it under scripts/local_slurm.sh."""
 
 import os
 import subprocess
