@@ -35,7 +35,12 @@ def _tensorboard(folder: Path, project: str, run_id: str, settings: dict[str, An
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(folder / project / run_id)
-    return lambda step, numbers: [writer.add_scalar(name, x, step) for name, x in numbers.items()], writer.close
+
+    def send(step: int, numbers: dict[str, float]) -> None:
+        for name, number in numbers.items():
+            writer.add_scalar(name, number, step)
+
+    return send, writer.close
 
 
 TRACKERS = {"wandb": _wandb, "aim": _aim, "tensorboard": _tensorboard}

@@ -81,9 +81,10 @@ class Packing:
     """Gives the linear layers of a frozen module packed weights, and can lend the stock ones back."""
 
     def __init__(self, module: nn.Module) -> None:
+        every: Iterator[Any] = module.modules()
         self.layers = {
             layer: PackedLinear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
-            for layer in module.modules()
+            for layer in every
             if type(layer) in (nn.Linear, Conv1D)
         }
         self._apply()

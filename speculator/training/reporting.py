@@ -42,14 +42,15 @@ class Reporter:
         """Write one line, of the steps since the last. `given` holds at least `step` and `stage`."""
         results, seconds, steps = self.results, time.perf_counter() - self.start, len(self.results)
         tokens = sum(result.tokens for result in results)
-        targets = sum(result.targets_by_depth for result in results)
+        targets = torch.stack([result.targets_by_depth for result in results]).sum(0)
+        hits = torch.stack([result.hits_by_depth for result in results]).sum(0)
         replayed = given["stage"] == 1 and self.stages.columns
         flops = (0 if replayed else self.base_flops * tokens) + self.target_flops * int(targets.sum())
         line = {
             **given,
             "loss": fmean(result.loss for result in results),
-            "loss_by_depth": (sum(result.loss_by_depth for result in results) / steps).tolist(),
-            "accuracy_by_depth": (sum(result.hits_by_depth for result in results) / targets.clamp(min=1)).tolist(),
+            "loss_by_depth": torch.stack([result.loss_by_depth for result in results]).mean(0).tolist(),
+            "accuracy_by_depth": (hits / targets.clamp(min=1)).tolist(),
             "grad_norm": fmean(result.grad_norm for result in results),
             "tokens_per_second": tokens / seconds,
             "mfu": flops / seconds / self.peak_flops,
