@@ -1,6 +1,6 @@
 """How long training waits for a checkpoint, beside torch.save of the same state.
 
-python scripts/checkpoint_pause.py [--folder WHERE_TO_WRITE]
+OMP_NUM_THREADS=1 python scripts/checkpoint_pause.py [--folder WHERE_TO_WRITE]
 """
 
 import argparse

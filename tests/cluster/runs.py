@@ -13,6 +13,7 @@ import pyarrow as pa
 from safetensors.torch import load_file
 from tiny import VOCAB_SIZE, save_tiny
 
+from speculator import commands
 from speculator.cli import main
 from speculator.training.loop import Loop
 
@@ -98,6 +99,8 @@ def work(flags, mishap=None):
         return step(loop, position, *arguments)
 
     Loop._step = eventful
+    # These would take longer than the training.
+    commands.SMOKE_TOKENS, commands.write_report = 4, lambda *_: None
     main(["train", *flags])
 
 
