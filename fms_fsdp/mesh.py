@@ -98,7 +98,7 @@ def _fresh_keys(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.wait([f"{attempt}/asked by {other}" for other in range(1, size)])
         store.set(f"{attempt}/open", "")
     else:
-        attempt, deadline = 0, time.monotonic() + store.timeout.total_seconds()
+        attempt, deadline = 0, time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
         while not store.check([f"{attempt}/open"]):
             latest = store.add("latest", 0)
             if store.add(f"{latest}/asked by {rank}", 1) == 1:  # otherwise by a predecessor, or by us already

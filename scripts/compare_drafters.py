@@ -1,8 +1,8 @@
-"""Train every family of drafters on one corpus, and print how they compare.
+"""Train the other families of drafters on the corpus that a finished run wrote, and print how they all compare.
 
-    python scripts/compare_drafters.py --model_path=MODEL --data_path=RUN/corpus --prompts=FILE --minutes=10
+    python scripts/compare_drafters.py --model_path=MODEL --run=RUN --prompts=FILE --minutes=10
 
-`minutes` is one number, or one for each family, as in '{mlp: 5, eagle3: 10}'. Runs that exist in `folder` are resumed.
+`minutes` is one number, or one for each family, as in '{eagle3: 10, llama: 5}'. Runs in `folder` are resumed.
 """
 
 import time
@@ -26,7 +26,7 @@ from fms_fsdp.terminal import take_terminal
 from speculator.decoding.costs import measure_costs
 from speculator.decoding.decoder import Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import ReadyDrafter, Strategy
-from speculator.drafters import FAMILIES
+from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.stored import read_speculator
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 from speculator.training.objective import Objective, ObjectiveOptions, align, chain_passes
@@ -67,9 +67,14 @@ def race(base: BaseModel, trees: dict[str, Strategy], prompts: list[list[int]], 
     return {name: f"{seconds['plain'] / seconds[name]:.2f} | {wrong[name]} of {len(prompts)}" for name in trees}
 
 
+def training_minutes(lines: list[dict]) -> float:
+    tokens = [0, *(line["tokens_seen"] for line in lines)]
+    return sum((end - start) / line["tokens_per_second"] for start, end, line in zip(tokens, tokens[1:], lines)) / 60
+
+
 def main(
     model_path: str,
-    data_path: str,
+    run: str,
     prompts: str = str(BUILT_IN_PROMPTS),
     minutes: float | dict[str, float] = 10,
     folder: str = "runs/compared",
@@ -78,24 +83,24 @@ def main(
 ) -> None:
     """Of the prompts, every `timed_every`th is timed, and every `sampled_every`th is used at temperature 1."""
     take_terminal("fms_fsdp", "speculator")
-    minutes = minutes if isinstance(minutes, dict) else dict.fromkeys(FAMILIES, minutes)
-    common = {"data_path": data_path, "evaluate": False, "smoke_test": "none"}
-    runs = {
+    first = family_of(read_speculator(Path(run) / "speculator").drafter)
+    minutes = minutes if isinstance(minutes, dict) else dict.fromkeys(FAMILIES.keys() - {first}, minutes)
+    common = {"data_path": Path(run) / "corpus", "evaluate": False, "smoke_test": "none"}
+    runs = {first: Path(run)} | {
         name: speculator.train(model_path, drafter=name, minutes=budget, ckpt_save_path=Path(folder) / name, **common)
-        for name, budget in minutes.items()
+        for name, budget in sorted(minutes.items())
     }
     base = load_base(BaseOptions(model_path), World(pick_device()))
-    drafters = {name: read_speculator(run / "speculator").drafter.to(base.device) for name, run in runs.items()}
+    drafters = {name: read_speculator(path / "speculator").drafter.to(base.device) for name, path in runs.items()}
     costs = measure_costs(base)
     trees = {name: Strategy(ReadyDrafter(drafter, base), True, costs) for name, drafter in drafters.items()}
     layers = {layer for drafter in drafters.values() for layer in drafter.taps}
 
-    print("| Family | Parameters | Minutes | Steps | Chain on held-out corpus text |\n|" + " --- |" * 5)
-    for name, run in runs.items():
-        last, size = read_metrics(run / "metrics.jsonl")[-1], sum(p.numel() for p in drafters[name].parameters())
-        print(
-            f"| {name} | {size / 1e6:.1f}M | {minutes[name]} | {last['step']} | {last['validation_acceptance_length']:.2f} |"
-        )
+    print("| Family | Parameters | Minutes of training | Steps | Chain on held-out corpus text |\n|" + " --- |" * 5)
+    for name, path in runs.items():
+        lines, size = read_metrics(path / "metrics.jsonl"), sum(p.numel() for p in drafters[name].parameters())
+        steps, held_out = lines[-1]["step"], lines[-1]["validation_acceptance_length"]
+        print(f"| {name} | {size / 1e6:.1f}M | {training_minutes(lines):.1f} | {steps} | {held_out:.2f} |")
 
     every = [prompt.tokens(base.tokenizer) for prompt in read_prompts(prompts)]
     for temperature, chosen in (0.0, every), (1.0, every[::sampled_every]):

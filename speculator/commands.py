@@ -124,6 +124,8 @@ def export(config: settings.ExportConfig) -> None:
 def prepare(config: settings.PrepareConfig) -> None:
     name = canonical_name(config.required_model_path())
     model_config = load_config(name, config.trust_remote_code)
+    # A hub model's weights may not have been downloaded yet, and need not be.
+    version = model_fingerprint(name) if Path(name).is_dir() else getattr(model_config, "_commit_hash", None)
     with join_world(config.device) as world:
         made = prepare_shards(
             config.input,
@@ -132,7 +134,7 @@ def prepare(config: settings.PrepareConfig) -> None:
             col_name=config.col_name,
             regenerate=config.regenerate,
             answer=answerer(lambda: open_base(config, world), config.answer_length, config.seed),
-            answerer_identity=f"{name} {model_fingerprint(name)} {config.answer_length} {config.seed}",
+            answerer_identity=f"{name} {version} {config.answer_length} {config.seed}",
             context_length=getattr(model_config, "max_position_embeddings", None) or sys.maxsize,
             world=world,
         )

@@ -89,6 +89,13 @@ def test_a_budgeted_run_keeps_its_plan_and_its_config_repeats_it(train, tmp_path
     assert again.read_bytes() == (tmp_path / "run/speculator/model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_num_steps_extends_a_budgeted_run(family, train, tmp_path):
+    unset = {"drafter": family, "speculator_width": None, "optimizer": None, "stage2_start_step": 2, "seq_length": 8}
+    steps = train(tmp_path, minutes=0.001, num_steps=None, **unset)[1][-1]["step"]
+    assert train(tmp_path, num_steps=steps + 1, **unset)[1][-1]["step"] == steps + 1
+
+
 def test_accumulation_gives_the_losses_of_one_large_batch(train, tmp_path):
     _, large = train(tmp_path / "large", batch_size=4, stage2_batch_size=8)
     _, small = train(tmp_path / "small", batch_size=1, stage2_batch_size=2, global_batch_size=4)

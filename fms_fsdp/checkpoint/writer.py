@@ -1,6 +1,7 @@
 """Writing checkpoints behind training, which pauses only for the copy to host memory."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -52,16 +53,17 @@ class CheckpointWriter:
         partial = self.folder / f".{final.name}.partial"
         leads = self.world.rank == self.team[0]
         try:
-            self._together(lambda: leads and self._clear(partial))
+            self._together(lambda: self._clear(partial) if leads else None)
             parts = self._together(lambda: write_part(partial, self.world.rank, tensors))
             checksums = {name: checksum for rank in self.team for name, checksum in parts[rank].items()}
-            self._together(lambda: leads and self._publish(partial, final, checksums, state))
+            self._together(lambda: self._publish(partial, final, checksums, state) if leads else None)
         finally:
             if leads:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def _together(self, action: Any) -> list[Any]:
+    def _together(self, action: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If the action fails on one, it fails on all."""
+        outcome: tuple[Any, str | None]
         try:
             outcome = action(), None
         except (OSError, SafetensorError) as error:

@@ -9,12 +9,15 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.metrics import now
 
 SIZES = {"cpu": (0, 2, 5, 11, 17, 23), "cuda": (0, 7, 15, 31, 47, 63)}
-CONTEXT, ROUNDS = 128, 5
+CONTEXT, ROUNDS = 128, 7
 
 
-@torch.no_grad()
 def measure_costs(base: BaseModel) -> list[float]:
     """The time of a pass with 0, 1, 2, ... drafted tokens, relative to one with none. The same on every rank."""
+    return base.quickest_mode()(_measure)(base)
+
+
+def _measure(base: BaseModel) -> list[float]:
     sizes, context = SIZES[base.device.type], min(CONTEXT, base.context_length - 1)
     cache = KVCache(context + sizes[-1] + 1)
     base.run(torch.zeros(1, context).long(), torch.arange(context)[None], None, cache)

@@ -56,9 +56,12 @@ def room_after(base: BaseModel, prompt: list[int], max_new_tokens: int) -> int:
     return min(max_new_tokens, base.context_length - len(prompt))
 
 
-@torch.no_grad()
 def decode(base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling) -> Iterator[Pass]:
     """The passes that answer a prompt. The first reads the prompt, and each later one verifies a tree."""
+    return base.quickest_mode()(_decode)(base, strategy, prompt, sampling)
+
+
+def _decode(base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling) -> Iterator[Pass]:
     end = len(prompt) + room_after(base, prompt, sampling.max_new_tokens)
     cache, drafting = KVCache(end + len(strategy.costs)), Drafting(strategy)
     states = base.run(torch.tensor([prompt]), torch.arange(len(prompt))[None], None, cache, strategy.taps)
@@ -81,7 +84,7 @@ def decode(base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sam
         yield latest
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def replay(strategy: Strategy, prompt: list[int], answer: list[int], features: Tensor) -> Iterator[Pass]:
     """The passes that `decode` would make to give a known answer, found without the base model.
 

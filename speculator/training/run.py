@@ -52,7 +52,9 @@ def train_speculator(base: BaseModel, plan: Plan, folder: RunFolder) -> Speculat
     stages = _stages(supply, corpus, start.shape.depth)
     drafter = start.build(stages, corpus)
 
-    config = plan.settle(learning_rate=drafter.learning_rate)
+    config = plan.settle(
+        learning_rate=drafter.learning_rate, n_speculator_heads=start.shape.depth, speculator_width=start.shape.width
+    )
     if config.num_steps is None:
         seconds = max(plan.seconds_left, config.minutes * 60 * (1 - sizing.CORPUS_SHARE) / 2)
         own_text = config.regenerate or bool(corpus and supply.stored_columns(corpus))
@@ -62,7 +64,7 @@ def train_speculator(base: BaseModel, plan: Plan, folder: RunFolder) -> Speculat
         **{name: max(config.num_steps // count, 1) for name, count in intervals.items()}
     )
     if world.leader:
-        replace_text(folder.config, to_yaml(replace(config, **start.settings())))
+        replace_text(folder.config, to_yaml(replace(config, drafter=start.family)))
 
     trainer = Trainer(drafter, base, config)
     position = Position(row=start.row)

@@ -37,10 +37,6 @@ class Start:
         with torch.device("meta"):
             return FAMILIES[self.family](self.shape).taps
 
-    def settings(self) -> dict[str, Any]:
-        """Settings that were left to the family, as it resolved them."""
-        return {"drafter": self.family, "n_speculator_heads": self.shape.depth, "speculator_width": self.shape.width}
-
     def build(self, stages: Stages, corpus: Corpus | None) -> Drafter:
         """The same weights on every rank."""
         if self.existing is not None:
