@@ -1,0 +1,36 @@
+"""What earlier releases stored still opens. Each folder in stored/ is a model, and a run of it that can resume."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import speculator
+from speculator.cli import main
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name, autouse=True)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+
+
+def losses(path):
+    return [json.loads(line)["loss"] for line in Path(path).read_text().splitlines()]
+
+
+def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(capsys):
+    expected = losses("run/metrics.jsonl")
+    main(["train", "--config=run/config.yaml", "--evaluate=false"])
+    assert "Resuming from" in capsys.readouterr().err
+    assert losses("run/metrics.jsonl") == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_speculator_drafts_as_it_did():
+    expected = json.loads(Path("run/evaluation.json").read_text())
+    decoder = speculator.load("run/speculator", base_dtype="fp32", device="cpu")
+    result = decoder.evaluate(
+        [answer["prompt"] for answer in expected["answers"]], max_new_tokens=expected["max_new_tokens"]
+    )
+    assert result["chain_acceptance_length"] == pytest.approx(expected["chain_acceptance_length"])
+    assert result["chain_acceptance_length"] > 1
