@@ -87,8 +87,13 @@ def read_rows(folder: Path, tokenizer: Any, rows: int) -> None:
         seconds += time.perf_counter() - start
         seen.add(hash(tokens.tobytes()))
         counts += np.bincount(tokens // IDS_EACH, minlength=len(counts))
+    start = time.perf_counter()
+    for number in range(rows):
+        source.row(number)
+    again = time.perf_counter() - start
     error = np.abs(counts[1:] / counts[1:].sum() / list(WEIGHTS.values()) - 1).max()
     print(f"Stream: {rows * ROW_LENGTH / seconds / 1e6:.1f} million tokens/s over {rows:,} rows")
+    print(f"The same rows again, now in the page cache: {rows * ROW_LENGTH / again / 1e6:.1f} million tokens/s")
     print(f"Private memory: {megabytes('RssAnon') - before:.0f} MB, on top of {before:.0f} MB of imports and tokenizer")
     print(f"Largest relative error of a data set's share of tokens: {error:.2%}")
     print(f"Rows seen twice: {rows - len(seen)} (an epoch has {source.rows_per_epoch:,})", flush=True)

@@ -72,7 +72,11 @@ class Plan:
 
     def __init__(self, given: TrainConfig, path: Path, world: World) -> None:
         self.path, self.world = path, world
-        fresh = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex[:16], "minutes": given.minutes}
+        fresh: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "run_id": uuid.uuid4().hex[:16],
+            "minutes": given.minutes,
+        }
         self.saved: dict[str, Any] = world.from_leader(read_json(path) if path.exists() else fresh)
         check_version(self.saved, FORMAT_VERSION, path)
         self.unset = [f.name for f in fields(given) if getattr(given, f.name) is None and f.name not in self.PER_LAUNCH]
