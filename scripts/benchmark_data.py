@@ -1,6 +1,6 @@
 """Measure the stream and `prepare` on generated data. Linux only, since memory is read from /proc.
 
-python scripts/benchmark_data.py stream --folder /tmp/data-benchmark   # writes 4 GB, and reuses it
+python scripts/benchmark_data.py stream --folder DIR   # writes 4 GB, and reuses it
 python scripts/benchmark_data.py prepare_speed
 python scripts/benchmark_data.py prepare_memory
 """
