@@ -97,8 +97,9 @@ def test_num_steps_extends_a_budgeted_run(family, train, tmp_path):
 
 
 def test_accumulation_gives_the_losses_of_one_large_batch(train, tmp_path):
-    _, large = train(tmp_path / "large", batch_size=4, stage2_batch_size=8)
-    _, small = train(tmp_path / "small", batch_size=1, stage2_batch_size=2, global_batch_size=4)
+    exact = {"base_dtype": "fp32", "param_dtype": "fp32"}  # some processors default to bfloat16
+    _, large = train(tmp_path / "large", batch_size=4, stage2_batch_size=8, **exact)
+    _, small = train(tmp_path / "small", batch_size=1, stage2_batch_size=2, global_batch_size=4, **exact)
     assert [line["loss"] for line in small] == pytest.approx([line["loss"] for line in large], abs=1e-4)
 
 
