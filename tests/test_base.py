@@ -2,7 +2,7 @@ import pytest
 import torch
 from tiny import ARCHITECTURES, VOCAB_SIZE, tiny_base, tiny_model
 
-from fms_fsdp.base.generation import Script, Turn, generate
+from fms_fsdp.base.generation import Script, Turn, generate, largest
 from fms_fsdp.base.trace import FINAL
 
 every_architecture = pytest.mark.parametrize("architecture", [*ARCHITECTURES, "gpt2", "gemma3_text", "mistral"])
@@ -32,13 +32,14 @@ def test_packed_documents_read_as_they_do_alone(architecture):
 
 
 @every_architecture
+@pytest.mark.parametrize("copies", [1, 5], ids=["few rows", "many rows"])
 @torch.no_grad()
-def test_batched_greedy_rows_and_states_match_transformers(architecture):
+def test_batched_greedy_rows_and_states_match_transformers(architecture, copies):
     base, stock = pair(architecture)
     prompts = [[5, 6, 7, 20], [5, 6, 7, 9, 10, 11, 12, 13, 14], [5, 6, 7, 8, 30], [5, 6, 7]]
-    limits = [4, 12, 9, 2]
-    trace = generate(base, [Script([Turn(p, n, 0.0)], [0]) for p, n in zip(prompts, limits)], layers=[1])
-    for row, (prompt, limit) in enumerate(zip(prompts, limits)):
+    limits = [4, 12, 36, 2]
+    trace = generate(base, [Script([Turn(p, n, 0.0)], [0]) for p, n in zip(prompts, limits)] * copies, layers=[1])
+    for row, (prompt, limit) in enumerate(zip(prompts, limits), 4 * (copies - 1)):
         expected = stock.generate(torch.tensor([prompt]), max_new_tokens=limit, do_sample=False)
         length = expected.shape[1]
         assert trace.tokens[row][trace.documents[row] == 0].tolist() == expected[0].tolist()
@@ -57,3 +58,11 @@ def test_a_row_samples_the_same_in_any_batch():
         assert together.tokens[row][together.documents[row] == 0].tolist() == alone.tokens[0].tolist()
         first_counted = int(alone.mask[0].nonzero()[0])
         assert alone.tokens[0, first_counted - 2 : first_counted].tolist() == [7, 8]
+
+
+@pytest.mark.parametrize("vocabulary", [5, 264, 4096, 50257])
+def test_the_largest_logits_are_those_of_topk(vocabulary):
+    logits = torch.randn(7, vocabulary, generator=torch.Generator().manual_seed(vocabulary))
+    logits[0, :4] += 9  # several in one block
+    for count in 1, 10, 40:
+        assert all(map(torch.equal, largest(logits, count), logits.topk(min(count, vocabulary))))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fms_fsdp.base.batch_attention import key_storage
+
 
 class KVCache:
     """All rows write the same slots. What a slot means, and who sees it, is up to the positions and the mask."""
@@ -21,7 +23,8 @@ class KVCache:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Fill one layer's newest slots, and return all of its keys and values so far."""
         if layer not in self.layers:
-            self.layers[layer] = self._allocate(keys), self._allocate(values)
+            room = values.new_empty(*values.shape[:2], self.capacity, values.shape[3])
+            self.layers[layer] = key_storage(keys, self.capacity), room
         all_keys, all_values = self.layers[layer]
         newest = slice(self.length - keys.shape[2], self.length)
         all_keys[:, :, newest] = keys
@@ -54,6 +57,3 @@ class KVCache:
             for stored in keys, values:
                 stored[moved, :, : self.length] = stored[rows[moved], :, : self.length]
             self.layers[layer] = keys[: len(rows)], values[: len(rows)]
-
-    def _allocate(self, like: Tensor) -> Tensor:
-        return like.new_empty(like.shape[0], like.shape[1], self.capacity, like.shape[3])

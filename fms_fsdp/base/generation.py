@@ -1,5 +1,6 @@
 """Batched sampling from the frozen model, keeping the hidden states that it makes on the way."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -60,9 +61,20 @@ class _Row:
         return sample, turn.counts
 
 
+def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of each row, several times quicker: the largest lie in the blocks with the largest maxima."""
+    size = math.gcd(logits.shape[1], 64)
+    if count * size >= logits.shape[1]:
+        return logits.topk(min(count, logits.shape[1]))
+    blocks = logits.unflatten(1, (-1, size)).amax(-1).topk(count).indices
+    tokens = (blocks[..., None] * size + torch.arange(size, device=logits.device)).flatten(1)
+    best, places = logits.gather(1, tokens).topk(count)
+    return best, tokens.gather(1, places)
+
+
 def sample_top_k(logits: Tensor, temperatures: Tensor, uniforms: Tensor, top_k: int) -> Tensor:
     """One token for each row, by inverting its distribution at a uniform number."""
-    best, tokens = logits.topk(min(top_k, logits.shape[-1]))
+    best, tokens = largest(logits, top_k)
     cumulative = (best / temperatures.clamp(min=1e-6)[:, None]).softmax(-1).cumsum(-1)
     choice = (cumulative < uniforms[:, None]).sum(-1, keepdim=True).clamp(max=best.shape[-1] - 1)
     return tokens.gather(1, choice)[:, 0]
@@ -124,8 +136,7 @@ def _generate(base: BaseModel, scripts: Sequence[Script], layers: set[int], top_
             hidden = seen[FINAL][:, 0]
     while lockstep and world.any(False):  # other ranks still need this one in their passes
         base.run(torch.zeros(1, 1).long(), torch.zeros(1, 1).long())
-    used = slice(None), slice(int(lengths.max()))
-    return Trace(trace.tokens[used], trace.documents[used], trace.mask[used], {k: v[used] for k, v in states.items()})
+    return trace.select(slice(None), int(lengths.max()))
 
 
 def _prefill(base: BaseModel, prompts: list[list[int]], cache: KVCache, trace: Trace) -> tuple[Tensor | None, Tensor]:

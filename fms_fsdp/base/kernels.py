@@ -1,5 +1,6 @@
 """Faster stand-ins for a frozen model's attention and linear layers."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +11,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from fms_fsdp.base.batch_attention import attend_in_place, is_laid_out
+
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.
 FEW_QUERIES = 64
+
+# AMD's cores run fbgemm's AVX-512 kernels at 0.6 of the speed of its AVX2 ones. It reads this before its first product.
+if torch.cpu.get_capabilities().get("cpu_name", "").startswith("AMD") and torch.cpu._is_avx512_supported():
+    os.environ.setdefault("FBGEMM_ENABLE_INSTRUCTIONS", "AVX2")
 
 
 def grouped_attention(
@@ -37,7 +44,10 @@ def grouped_attention(
         if attention_mask is not None and queries > 1:
             attention_mask = attention_mask.repeat(1, 1, groups, 1)
         stacked = query.reshape(rows, key.shape[1], groups * queries, size)
-        output = F.scaled_dot_product_attention(stacked, key, value, attention_mask, scale=scaling)
+        if is_laid_out(key):
+            output = attend_in_place(stacked * (scaling or size**-0.5), key, value, attention_mask)
+        else:
+            output = F.scaled_dot_product_attention(stacked, key, value, attention_mask, scale=scaling)
     return output.reshape(rows, heads, queries, -1).transpose(1, 2).contiguous(), None
 
 

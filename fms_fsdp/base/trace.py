@@ -26,9 +26,9 @@ class Trace:
         tokens, documents, mask = map(torch.cat, zip(*((t.tokens, t.documents, t.mask) for t in traces)))
         return cls(tokens, documents, mask, {k: torch.cat([t.states[k] for t in traces]) for k in traces[0].states})
 
-    def select(self, rows: slice) -> "Trace":
-        states = {layer: state[rows] for layer, state in self.states.items()}
-        return Trace(self.tokens[rows], self.documents[rows], self.mask[rows], states)
+    def select(self, rows: slice, length: int | None = None) -> "Trace":
+        states = {layer: state[rows, :length] for layer, state in self.states.items()}
+        return Trace(self.tokens[rows, :length], self.documents[rows, :length], self.mask[rows, :length], states)
 
 
 def positions_in_documents(documents: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ DEVICE_DEFAULTS: dict[str, dict[str, int]] = {
         "batch_size": 4,
         "draft_vocab_size": 4096,
         "answer_length": 160,
-        "generation_batch_size": 96,
+        "generation_batch_size": 192,
         "stage2_batch_size": 16,
         "stage2_prompt_length": 16,
         "stage2_seq_length": 32,

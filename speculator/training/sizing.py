@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from fms_fsdp.base.cache import KVCache
+from fms_fsdp.base.generation import largest
 from fms_fsdp.base.model import BaseModel
 from fms_fsdp.metrics import now
 from speculator.config import Settled
 from speculator.drafters.interface import Drafter
+from speculator.training.self_corpus import TOP_K
 from speculator.training.stages import Stages
 from speculator.training.trainer import Trainer
 
@@ -52,7 +54,7 @@ def generation_rate(base: BaseModel, rows: int, length: int) -> float:
 
     def one_token() -> None:
         states = base.run(torch.zeros(rows, 1).long(), torch.full((rows, 1), half), None, cache)
-        base.logits(next(iter(states.values()))).topk(10)
+        largest(base.logits(next(iter(states.values())))[:, 0], TOP_K)
         cache.keep_slots(half, [])
 
     return rows * base.layout.world.size / base.layout.tp_size / seconds_for(one_token, base, 5)
