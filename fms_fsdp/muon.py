@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fms_fsdp.mesh import fast_dtype
 from fms_fsdp.sharded_tensors import laid_like, whole
 
 MOMENTUM = 0.9
@@ -26,10 +25,10 @@ def suits_muon(parameter: Tensor) -> bool:
     return parameter.ndim == 2 and max(parameter.shape) <= 8 * min(parameter.shape)
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
+def orthogonalised(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
-    x = (x / (x.norm() + 1e-20)).to(fast_dtype(x.device) if x.is_cuda else torch.float32)
+    x = (x / (x.norm() + 1e-20)).to(dtype)
     for a, b, c in QUINTICS:
         x = x / SAFETY
         gram = x @ x.T
@@ -38,8 +37,9 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float) -> None:
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+        self.dtype = dtype  # of the iteration
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -47,6 +47,6 @@ class Muon(torch.optim.Optimizer):
         for parameter in group["params"]:
             momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
             momentum.lerp_(parameter.grad, 1 - MOMENTUM)
-            update = laid_like(parameter, orthogonalised(whole(parameter.grad.lerp(momentum, MOMENTUM))))
+            update = laid_like(parameter, orthogonalised(whole(parameter.grad.lerp(momentum, MOMENTUM)), self.dtype))
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
             parameter.add_(update, alpha=-group["lr"] * UPDATE_SIZE * max(parameter.shape) ** 0.5)

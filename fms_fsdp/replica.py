@@ -48,7 +48,7 @@ class Replica:
             self._shard()
         matrices = [p for p in module.parameters() if options.optimizer == "muon" and suits_muon(p)]
         others = [p for p in module.parameters() if p not in set(matrices)]
-        self.optimizers: list[torch.optim.Optimizer] = [Muon(matrices, WEIGHT_DECAY)] if matrices else []
+        self.optimizers: list[torch.optim.Optimizer] = [Muon(matrices, WEIGHT_DECAY, self.dtype)] if matrices else []
         if others:
             self.optimizers.append(torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True))
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
