@@ -22,7 +22,7 @@ from fms_fsdp.data.prepare import prepare as prepare_shards
 from fms_fsdp.data.prompts import Prompt, read_prompts
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import write_json
-from fms_fsdp.mesh import World, join_world
+from fms_fsdp.mesh import DTYPES, World, join_world
 from fms_fsdp.metrics import now
 from fms_fsdp.options import fields, subset
 from fms_fsdp.trackers import check_tracker
@@ -36,7 +36,7 @@ from speculator.evaluation.report import write_report
 from speculator.evaluation.summary import summary
 from speculator.export import export as export_speculator
 from speculator.locate import base_name_of, find_ours, find_speculator
-from speculator.opening import open_base, open_speculator
+from speculator.opening import for_decoding, open_base, open_speculator
 from speculator.run_folder import RunFolder
 from speculator.training.answers import answerer
 from speculator.training.plan import Plan
@@ -64,6 +64,10 @@ def train(config: settings.TrainConfig) -> None:
         speculator = train_speculator(base, plan, folder)
         if world.leader:
             folder.evaluation.unlink(missing_ok=True)  # of earlier weights
+        exact = for_decoding(plan.config, world)
+        if config.evaluate and exact.base_dtype and DTYPES[exact.base_dtype] != base.embedding.dtype:
+            del base
+            base = open_base(exact, world)
         if config.evaluate and _decodes(base):
             prompts = read_prompts(str(measure.BUILT_IN_PROMPTS), limit=config.eval_prompts)
             strategy = speculative_strategy(base, speculator.drafter)

@@ -25,7 +25,9 @@ class ModelSettings:
     )
     model_variant: str | None = option(None, "ibm-fms's name for the size, such as 7b. The config gives the shape.")
     base_dtype: str | None = option(
-        None, "Precision of the base model. Unset: what the device is fast at.", choices=("fp32", "bf16", "fp16")
+        None,
+        "Precision of the base model. Unset: what the device is fast at, and fp32 for decoding on a CPU.",
+        choices=("fp32", "bf16", "fp16"),
     )
     device: str = option("auto", "Where to run; auto takes CUDA if there is one.", choices=("auto", "cpu", "cuda"))
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")

@@ -1,6 +1,7 @@
 """From a command's settings to a loaded base model, and the speculator that goes with it."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 from fms_fsdp.base.loading import load_base
 from fms_fsdp.base.model import BaseModel
@@ -11,6 +12,8 @@ from speculator.config import DecodeSettings, ModelSettings
 from speculator.drafters.stored import Speculator
 from speculator.locate import base_name_of, check_fit, find_ours, find_speculator
 
+Settings = TypeVar("Settings", bound=ModelSettings)
+
 
 def open_base(config: ModelSettings, world: World) -> BaseModel:
     config.required_model_path()
@@ -18,10 +21,16 @@ def open_base(config: ModelSettings, world: World) -> BaseModel:
     return load_base(replace(subset(config, BaseOptions), tp_size=tp_size), world)
 
 
+def for_decoding(config: Settings, world: World) -> Settings:
+    """In bfloat16 a tree rounds differently from one token, which changes the text at near-ties. A CPU is spared that
+    for nothing: a pass over a few tokens takes the time to read the weights, and those stay in 16 bits."""
+    return replace(config, base_dtype=config.base_dtype or "fp32") if world.device.type == "cpu" else config
+
+
 def open_speculator(config: DecodeSettings, world: World) -> tuple[BaseModel, Speculator]:
     ours = find_ours(config.speculator_path)
     name = config.model_path or (ours.base_name if ours else base_name_of(config.speculator_path))
-    base = open_base(replace(config, model_path=name), world)
+    base = open_base(for_decoding(replace(config, model_path=name), world), world)
     speculator = ours or find_speculator(config.speculator_path, base)
     check_fit(speculator, base)
     return base, speculator

@@ -24,7 +24,7 @@ def test_generate_prints_the_models_answer_alone(where, finished_run, capsys):
             f"--speculator_path={finished_run / where}",
             "--prompt=1e3",
             "--max_new_tokens=20",
-            "--base_dtype=fp32",
+            "--device=cpu",
         ]
     )
     assert capsys.readouterr().out == stock_answer("1e3", 20) + "\n"
@@ -37,7 +37,7 @@ def evaluate(tmp_path):
 
     def run(speculator, *flags):
         files = f"--speculator_path={speculator}", f"--prompts={prompts}", f"--output={tmp_path}/out.json"
-        main(["evaluate", *files, "--max_new_tokens=40", "--tree_size=30", "--base_dtype=fp32", *flags])
+        main(["evaluate", *files, "--max_new_tokens=40", "--tree_size=30", "--device=cpu", *flags])
         return json.loads((tmp_path / "out.json").read_text())
 
     return run
@@ -45,7 +45,9 @@ def evaluate(tmp_path):
 
 def test_evaluate_reports_by_category(finished_run, evaluate):
     result = evaluate(finished_run)
-    assert result["mismatches"] == 0 and list(result["categories"]) == ["a", "b"]
+    assert (
+        result["device"].endswith("float32") and result["mismatches"] == 0 and list(result["categories"]) == ["a", "b"]
+    )
     assert "".join(text for text, _ in result["answers"][0]["spans"]) == stock_answer("one one one", 40).rstrip(
         "\ufffd"
     )

@@ -26,6 +26,10 @@ class ReadyDrafter:
     def __init__(self, drafter: Drafter, base: BaseModel) -> None:
         packed = can_pack(base.device)
         self.module = copy.deepcopy(drafter).to(base.device, base.embedding.dtype).eval().requires_grad_(False)
+        if packed:  # a draft need not be exact, and weights that fit 16 bits are read in half the time
+            for tensor in *self.module.parameters(), *self.module.buffers():
+                if tensor.ndim == 2:
+                    tensor.copy_(tensor.half())
         self.heads: list[Callable[[Tensor], Tensor]] = [
             PackedLinear(head) if packed else partial(F.linear, weight=head) for head in self.module.heads()
         ]
