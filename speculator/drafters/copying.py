@@ -8,25 +8,17 @@ import torch
 from torch import Tensor
 
 from speculator.drafters.transformer import Attention
+from speculator.drafters.whitening import whitening
 
 FITTED_TOKENS = 8192  # of a draft vocabulary; tokenizers number their commoner pieces first
 RIDGE = 1e-2
 
 
-def _gram(inputs: Tensor) -> Tensor:
-    gram = inputs.T @ inputs / len(inputs)
-    return gram + torch.eye(len(gram), device=gram.device) * (RIDGE * gram.diagonal().mean() + 1e-12)
-
-
 def regression(inputs: Tensor, targets: Tensor) -> Tensor:
     """The weight of the linear layer that best gives `targets` from `inputs`."""
-    return torch.linalg.solve(_gram(inputs), inputs.T @ targets / len(inputs)).T
-
-
-def whitening(tokens: Tensor) -> Tensor:
-    """A weight under which the tokens' embeddings spread evenly, so that any few of its rows tell them apart."""
-    variances, directions = torch.linalg.eigh(_gram(tokens))
-    return directions * variances.rsqrt() @ directions.T
+    gram = inputs.T @ inputs / len(inputs)
+    gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-12)
+    return torch.linalg.solve(gram, inputs.T @ targets / len(inputs)).T
 
 
 def _by_head(attention: Attention) -> tuple[Tensor, ...]:

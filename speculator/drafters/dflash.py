@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
-from speculator.drafters.copying import FITTED_TOKENS, fetch_anchor, recall_what_followed, regression, whitening
+from speculator.drafters.copying import FITTED_TOKENS, fetch_anchor, recall_what_followed, regression
 from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
 from speculator.drafters.transformer import (
     Layer,
@@ -23,6 +23,7 @@ from speculator.drafters.transformer import (
     remembered,
     tapped_layers,
 )
+from speculator.drafters.whitening import whitening
 
 
 @dataclass(frozen=True, kw_only=True)

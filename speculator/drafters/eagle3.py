@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fms_fsdp.base.trace import Trace, positions_in_documents
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
-from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, regression, whitening
+from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, regression
 from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
 from speculator.drafters.tables import Table
 from speculator.drafters.transformer import (
@@ -24,6 +24,7 @@ from speculator.drafters.transformer import (
     remembered,
     tapped_layers,
 )
+from speculator.drafters.whitening import whitening
 
 
 @dataclass(frozen=True, kw_only=True)

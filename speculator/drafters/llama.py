@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fms_fsdp.base.trace import Trace, causal_within_documents, positions_in_documents
 from speculator.drafters.attention import attend
-from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, fetch_previous, whitening
+from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, fetch_previous
 from speculator.drafters.interface import Drafter, Entries, Memory, Sizes, State
 from speculator.drafters.tables import Table
 from speculator.drafters.transformer import (
@@ -22,6 +22,7 @@ from speculator.drafters.transformer import (
     remember,
     remembered,
 )
+from speculator.drafters.whitening import whitening
 
 
 @dataclass(frozen=True, kw_only=True)
