@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import time
 from typing import Any
 
 import fire
@@ -25,6 +26,7 @@ COMMANDS: dict[str, Any] = {
 }
 # sysexits.h's "try again": the run stopped on request with a checkpoint, and is not finished.
 STOPPED = 75
+QUIET_SECONDS = 3
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -109,5 +111,7 @@ def _run(name: str, config: Any, arguments: list[str]) -> None:
 
 def _fail(message: str) -> None:
     rank = os.environ.get("RANK", "0")
+    if rank != "0":
+        time.sleep(QUIET_SECONDS)  # if the first rank fails too, torchrun ends this one before it says the same
     print(f"Error{f' on rank {rank}' if rank != '0' else ''}: {message}", file=sys.stderr)
     sys.exit(2)
