@@ -1,6 +1,5 @@
 """Our decoder as the decoding method of transformers' `generate`."""
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fms_fsdp.base.huggingface import TransformersModel
-from fms_fsdp.base.model import BaseModel, Layout
+from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.probe import probe
 from fms_fsdp.errors import UserError
-from fms_fsdp.mesh import World
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy
 from speculator.decoding.drafting import Strategy
 from speculator.locate import check_fit, find_speculator
@@ -61,9 +59,7 @@ class GenerateHook:
         return input_ids
 
     def _prepare(self, model: Any) -> tuple[BaseModel, Strategy]:
-        # A twin that shares the weights, so that our kernels leave the caller's model as it is.
-        shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
-        base = TransformersModel(model.name_or_path, copy.deepcopy(model, shared), None, Layout(World(model.device)))
+        base = TransformersModel.beside(model)
         base.end_tokens = frozenset()  # the stopping criteria decide
         probe(base, base.stock_logits)
         speculator = find_speculator(self.speculator_path, base)

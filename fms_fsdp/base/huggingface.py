@@ -1,5 +1,6 @@
 """The frozen model through transformers."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from fms_fsdp.base.kernels import GROUPED_ATTENTION, PackedLinear, Packing, can_
 from fms_fsdp.base.model import BaseModel, Head, Layout
 from fms_fsdp.base.pretrained import find_end_tokens
 from fms_fsdp.errors import UserError
-from fms_fsdp.mesh import fast_dtype
+from fms_fsdp.mesh import World, fast_dtype
 
 
 class CacheAdapter(Cache):
@@ -84,6 +85,12 @@ class TransformersModel(BaseModel):
         self._products: Callable[[Tensor], Tensor] = (
             PackedLinear(self.head.weight, self.head.bias) if packed else output
         )
+
+    @classmethod
+    def beside(cls, model: Any, tokenizer: Any = None) -> "TransformersModel":
+        """On a twin that shares the model's weights, so that our kernels leave the model as it is."""
+        shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
+        return cls(model.name_or_path, copy.deepcopy(model, shared), tokenizer, Layout(World(model.device)))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.finish(self._products(hidden))

@@ -30,7 +30,7 @@ class Reporter:
             asdict(config),
         )
         self.peak_flops = peak_flops(self.world.device, stages.base.embedding.dtype) * self.world.size
-        self.base_flops, self.target_flops = _flops(trainer, stages)
+        self.base_flops, self.target_flops = matmul_flops(trainer, stages)
         self._reset()
 
     def _reset(self) -> None:
@@ -64,7 +64,7 @@ class Reporter:
         return line
 
 
-def _flops(trainer: Trainer, stages: Stages) -> tuple[float, float]:
+def matmul_flops(trainer: Trainer, stages: Stages) -> tuple[float, float]:
     """The arithmetic of matrix products, attention aside: the base model's for a token, the drafter's for a target."""
     drafter, config = trainer.objective.drafter, stages.base.config
     blocks = sum(parameter.numel() for block in stages.base.blocks for parameter in block.parameters())

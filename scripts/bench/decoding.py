@@ -1,0 +1,64 @@
+"""Decoding: ours against plain decoding, and against transformers' own speculation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bench.plain import continue_texts
+from bench.scoring import NEW_TOKENS, Decoder, ours, race
+from bench.setting import Setting
+from speculator.decoding.costs import measure_costs
+from speculator.decoding.decoder import Sampling, speculative_strategy
+from speculator.decoding.drafting import ReadyDrafter
+from speculator.drafters.mlp import MLP
+from speculator.evaluation.measure import evaluate
+from speculator.locate import find_speculator
+from speculator.training.start import new_shape
+
+LOOKUP_TOKENS = 10
+
+
+def verification(setting: Setting) -> dict[str, Any]:
+    """A pass over a tree, relative to a pass over one token."""
+    costs = measure_costs(setting.decoding_base)
+    return {f"{nodes}_nodes": costs[nodes - 1] for nodes in (4, 8, 16)}
+
+
+def decoding(
+    setting: Setting,
+    speculator_path: str,
+    assistant: str | None = None,
+    every: Sequence[int] = (1, 10, 10),
+) -> dict[str, Any]:
+    """`every` thins the prompts: for our figures, for an untrained drafter's, and for the race with transformers."""
+    base, stock = setting.decoding_base, setting.decoding_stock
+    strategy = speculative_strategy(base, find_speculator(speculator_path, base).drafter)
+    result = evaluate(base, strategy, setting.prompts[:: every[0]], Sampling(NEW_TOKENS))
+    del result["answers"]
+
+    torch.manual_seed(0)
+    new = MLP(new_shape(base.config, setting.config()))
+    new.initialize(base.embedding.cpu(), base.head.weight.cpu()[new.vocabulary])
+    untrained = {"untrained": ours(base, replace(strategy, drafter=ReadyDrafter(new, base)))}
+
+    def peer(**how: Any) -> Decoder:
+        def decoder(prompt: list[int], sampling: Sampling) -> list[int]:
+            return continue_texts(stock, [prompt], sampling.max_new_tokens, do_sample=False, **how)[0][len(prompt) :]
+
+        return decoder
+
+    peers = {
+        "ours": ours(base, strategy),
+        "generate": peer(),
+        "prompt_lookup": peer(prompt_lookup_num_tokens=LOOKUP_TOKENS),
+    }
+    if assistant:
+        peers["assistant_model"] = peer(assistant_model=setting.load(assistant, stock.dtype))
+    return {
+        **result,
+        "costs": strategy.costs,
+        **race(base, untrained, setting.prompt_tokens[:: every[1]]),
+        "race": race(base, peers, setting.prompt_tokens[:: every[2]]),
+    }

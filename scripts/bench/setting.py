@@ -1,0 +1,76 @@
+"""What the parts of the benchmark share: the device, the model in its forms, and the prompts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from fms_fsdp.base.huggingface import TransformersModel
+from fms_fsdp.base.pretrained import load_model, load_tokenizer
+from fms_fsdp.data.prompts import Prompt, read_prompts
+from fms_fsdp.mesh import fast_dtype
+from fms_fsdp.options import parse
+from speculator.config import Settled, TrainConfig
+from speculator.training.plan import with_defaults
+
+RANDOM = "random-8b"
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+
+@dataclass
+class Setting:
+    model_path: str
+    device: torch.device
+    folder: Path
+    prompts_path: str
+
+    def load(self, name: str, dtype: torch.dtype) -> Any:
+        """A stock transformers model."""
+        if name != RANDOM:
+            return load_model(name, dtype).to(self.device).requires_grad_(False)
+        with self.device:
+            return AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_8B), dtype=dtype).eval().requires_grad_(False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return None if self.model_path == RANDOM else load_tokenizer(self.model_path)
+
+    @cached_property
+    def stock(self) -> Any:
+        return self.load(self.model_path, fast_dtype(self.device))
+
+    @cached_property
+    def base(self) -> TransformersModel:
+        """As training runs it."""
+        return TransformersModel.beside(self.stock, self.tokenizer)
+
+    @cached_property
+    def decoding_stock(self) -> Any:
+        return self.load(self.model_path, torch.float32) if self.device.type == "cpu" else self.stock
+
+    @cached_property
+    def decoding_base(self) -> TransformersModel:
+        return TransformersModel.beside(self.decoding_stock, self.tokenizer)
+
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        return read_prompts(self.prompts_path)
+
+    @cached_property
+    def prompt_tokens(self) -> list[list[int]]:
+        return [prompt.tokens(self.tokenizer) for prompt in self.prompts]
+
+    def config(self, **flags: Any) -> Settled:
+        """The settings of a run on this device with these flags."""
+        return with_defaults(parse(TrainConfig, {"model_path": self.model_path, **flags}), self.device.type, 1, 1)
