@@ -1,6 +1,6 @@
 """Guessing the next token from where the latest tokens stood earlier in the text."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 # For each place where the text ended as a draft path does: how many tokens match.
@@ -10,6 +10,9 @@ Matches = dict[int, int]
 RELIABILITY = (0.15, 0.35, 0.5, 0.6, 0.68, 0.74, 0.78, 0.82, 0.85, 0.88, 0.9, 0.94)
 # Those figures weigh as much as this many trials in the text at hand.
 PRIOR_TRIALS = 10
+# A token's odds grow with the matches that it followed and shrink with all the matches, by these powers. They and the
+# factor were fitted on greedy answers to Self-Instruct's tasks.
+OWN_POWER, ALL_POWER, ODDS_FACTOR = 1.2, 0.7, 1.2
 # Only a token's latest places start new matches, which keeps the cost flat in long texts.
 RECENT_PLACES = 32
 
@@ -41,10 +44,13 @@ class Lookup:
 
     def guesses(self, matches: Matches) -> dict[int, float]:
         """The likeliest next tokens, with their chances."""
+        votes = Counter(self.text[at + 1] for at in matches if at + 1 < len(self.text))
         chances, left = {}, 1.0
-        for token, length in self._continuations(matches)[:2]:
-            chances[token] = left * self.hits[_bucket(length)] / self.trials[_bucket(length)]
-            left = (left - chances[token]) / 2
+        for token, length in self._continuations(matches)[:3]:
+            hits, trials = self.hits[_bucket(length)], self.trials[_bucket(length)]
+            odds = ODDS_FACTOR * hits / (trials - hits) * votes[token] ** OWN_POWER / votes.total() ** ALL_POWER
+            chances[token] = left * odds / (1 + odds)
+            left -= chances[token]
         return chances
 
     def _continuations(self, matches: Matches) -> list[tuple[int, int]]:
