@@ -46,7 +46,7 @@ def dflash_taps(layers: int) -> tuple[int, ...]:
 
 class DFlash(Drafter):
     Shape = DFlashShape
-    learning_rate = 2e-3
+    learning_rate = 3e-3
     entry_share = 0.5
 
     # The base model's tables, unchanged, since loaders put those in place of whatever an export holds.

@@ -50,7 +50,7 @@ class Eagle3Layer(Layer):
 
 class Eagle3(Drafter):
     Shape = Eagle3Shape
-    learning_rate = 2e-3
+    learning_rate = 3e-3
 
     embedding: Tensor  # the base model's, unchanged: SGLang puts that in place of whatever an export holds
 

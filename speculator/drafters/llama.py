@@ -32,7 +32,7 @@ class LlamaShape(TransformerShape):
 
 class Llama(Drafter):
     Shape = LlamaShape
-    learning_rate = 2e-3
+    learning_rate = 3e-3
     same_at_every_depth = True
 
     def __init__(self, shape: LlamaShape) -> None:

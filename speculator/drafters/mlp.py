@@ -47,7 +47,7 @@ def at(modules: nn.ModuleList, depth: int) -> Any:
 
 class MLP(Drafter):
     Shape = MLPShape
-    learning_rate = 3e-3
+    learning_rate = 5e-3
 
     base_embedding: Tensor
     base_head: Tensor
