@@ -23,7 +23,7 @@ from speculator.drafters.interface import Drafter, Entries
 from speculator.training.losses import WHOLE_TEACHER
 from speculator.training.objective import CHUNK_LOGITS, LEAST_CHUNK_ROWS
 from speculator.training.plan import with_defaults
-from speculator.training.sizing import KV_CACHE_BYTES
+from speculator.training.sizing import KV_CACHE_BYTES, most_shard_rows
 from speculator.training.start import new_shape
 
 GPUS_PER_NODE = 8
@@ -129,7 +129,7 @@ class Estimate:
         if not config.data_path and not config.use_dummy_dataset:
             length = config.answer_length * 3 // 2
             fitting = int(KV_CACHE_BYTES[self.device.type] / (self._cached(1) * length))
-            shard_rows = max((config.corpus_tokens or 2**62) // (4 * length), 2)
+            shard_rows = most_shard_rows(config.corpus_tokens or 2**62, length)
             corpus = Work(min(config.generation_batch_size, fitting, shard_rows), length, length)
             phases["while writing the corpus"] = self._base_pass(corpus) + self._trace(corpus, max(layers, 6))
         for stage, work in self.stages.items():

@@ -46,6 +46,11 @@ def rows_that_fit(base: BaseModel, length: int) -> int:
     return max(int(KV_CACHE_BYTES[base.device.type] / (token_bytes * length)), 1)
 
 
+def most_shard_rows(corpus_tokens: int, length: int) -> int:
+    """Large batches generate fastest, but a corpus ends on a whole one."""
+    return max(corpus_tokens // (2 * length), 2)
+
+
 def generation_rate(base: BaseModel, rows: int, length: int) -> float:
     """Tokens a second over all ranks, from a pass halfway through generating rows of this length."""
     half, cache, rows = length // 2, KVCache(length // 2 + 1), rows * base.layout.tp_size

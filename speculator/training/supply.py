@@ -93,13 +93,13 @@ class Supply:
         if config.corpus_tokens is None:
             if self.plan.budgeted:
                 tokens = sizing.generation_rate(base, rows, length) * self.plan.seconds_left * sizing.CORPUS_SHARE
+                tokens -= min(rows * length, tokens / 2) / 2  # the last shard overshoots by half its size, on average
             else:
                 steps = min(config.stage2_start_step, config.num_steps)
                 tokens = steps * config.global_batch_size * config.seq_length / sizing.EPOCHS
             config = self.plan.settle(corpus_tokens=max(int(tokens), 4 * length))
         self.plan.insist({"corpus_tokens": config.corpus_tokens, "answer_length": config.answer_length})
-        # Enough shards that the last one overshoots by little.
-        rows = min(rows, max(config.corpus_tokens // (4 * length), 2))
+        rows = min(rows, sizing.most_shard_rows(config.corpus_tokens, length))
         interview = Interview(base, config.answer_length, config.seed)
         # With the layers of every family, one corpus serves them all.
         choices = self._every_family_layers(), self.layers
