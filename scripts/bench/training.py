@@ -29,7 +29,7 @@ Point = dict[str, float]
 
 
 def training(
-    setting: Setting, plain_minutes: float = 40, plain_rate: float = 2e-3, our_minutes: Sequence[float] = (2, 4, 8)
+    setting: Setting, plain_minutes: float = 40, plain_rate: float = 5e-3, our_minutes: Sequence[float] = (2, 4, 8)
 ) -> dict[str, Any]:
     """Our budgets are separate runs, tried in turn until one passes the plain recipe."""
     traces = answers(setting.decoding_base, setting.prompt_tokens, ())
