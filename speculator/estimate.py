@@ -21,7 +21,7 @@ from speculator.config import TrainConfig
 from speculator.drafters import FAMILIES
 from speculator.drafters.interface import Drafter, Entries
 from speculator.training.losses import WHOLE_TEACHER
-from speculator.training.objective import CHUNK_LOGITS, LEAST_CHUNK_ROWS
+from speculator.training.objective import chunk_rows
 from speculator.training.plan import with_defaults
 from speculator.training.sizing import KV_CACHE_BYTES, most_shard_rows
 from speculator.training.start import new_shape
@@ -30,7 +30,7 @@ GPUS_PER_NODE = 8
 # On a CPU, the process once it has imported its libraries; on a GPU, the context and the collectives' buffers.
 RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.5e9}
 # Tensors the size of a chunk's logits that the loss holds at once.
-LOGIT_COPIES = 6
+LOGIT_COPIES = {"cpu": 2, "cuda": 6}
 
 
 def describe_plan(config: TrainConfig, world_size: int) -> str:
@@ -217,8 +217,8 @@ class Estimate:
         # Norms stay in float32 whatever the precision, and they keep about half.
         kept = _kept_for_backward(drafter, self._width) * (4 + self.compute_dtype.itemsize) / 8
         vocabulary = self.model.vocab_size if config.loss in WHOLE_TEACHER else drafter.shape.draft_vocab_size
-        logits = max(CHUNK_LOGITS[self.device.type], LEAST_CHUNK_ROWS * vocabulary)
-        return entries * kept + 4 * LOGIT_COPIES * min(logits, entries * drafter.shape.depth * vocabulary)
+        logits = min(chunk_rows(self.device, vocabulary), entries * drafter.shape.depth) * vocabulary
+        return entries * kept + 4 * LOGIT_COPIES[self.device.type] * logits
 
 
 def _kept_for_backward(drafter: Drafter, base_width: int) -> float:

@@ -12,7 +12,7 @@ from speculator.drafters.interface import Sizes
 from speculator.drafters.mlp import MLP
 from speculator.drafters.whitening import WhitenedLinear, whitening
 from speculator.training import objective as objective_module
-from speculator.training.losses import LOSSES
+from speculator.training.losses import BLOCK, LOSSES
 from speculator.training.objective import Objective, ObjectiveOptions, align
 
 DEPTH, TEMPERATURE, DECAY = 3, 0.7, 0.8
@@ -50,8 +50,8 @@ def plain_loss(loss, log_q, teacher_logits, token, vocabulary):
     ],
 )
 def test_the_chunked_loss_has_the_values_and_gradients_of_a_plain_loop(loss, architecture, sizes, monkeypatch):
-    monkeypatch.setattr(objective_module, "CHUNK_LOGITS", {"cpu": 1})
-    monkeypatch.setattr(objective_module, "LEAST_CHUNK_ROWS", 5)
+    monkeypatch.setattr(objective_module, "CHUNK_ROWS", {"cpu": 5})
+    monkeypatch.setitem(BLOCK, "cpu", 2 * sizes.draft_vocab_size)
     base, stock = tiny_base(architecture), tiny_model(architecture)
     drafter = MLP(MLP.shape_for(base.config, sizes))
     drafter.vocabulary = vocabulary = torch.arange(0, VOCAB_SIZE, VOCAB_SIZE // sizes.draft_vocab_size)

@@ -1,11 +1,15 @@
 """Losses on a chunk of logits, each with its gradient in closed form, and the head that applies them by chunks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# Products want many rows, and elementwise work wants its numbers to stay in a CPU's cache. So a chunk is multiplied
+# whole, and worked through in blocks of this many numbers.
+BLOCK = {"cpu": 2**19, "cuda": 2**31}
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,8 @@ class Targets:
 
     labels: Tensor  # [pairs]: the text's token
     weights: Tensor  # [pairs]
-    teacher: Tensor | None  # [pairs, vocabulary]: log-probabilities
+    teachers: Tensor | None  # [positions, vocabulary]: log-probabilities
+    teacher_of: Tensor  # [pairs]: each pair's row of `teachers`
 
 
 # From the drafter's log-probabilities: each pair's loss, and its gradient with respect to the logits.
@@ -80,17 +85,23 @@ class ChunkedHead(torch.autograd.Function):
         span = slice(0, 0)
         for targets in chunks:
             span = slice(span.stop, span.stop + len(targets.labels))
-            log_q = (states[span] @ weight.T).log_softmax(-1, dtype=torch.float32)
-            values[span], gradient = loss(log_q, targets.labels, targets.teacher)
-            best[span], weights[span] = log_q.max(-1).indices, targets.weights
-            if with_acceptance and targets.teacher is not None:
-                accepted[span] = torch.minimum(log_q, targets.teacher).exp_().sum(-1)
-            if learning:
+            weights[span] = targets.weights
+            logits = states[span] @ weight.T
+            for block in _blocks(logits):
+                log_q = logits[block].log_softmax(-1, dtype=torch.float32)
+                log_p = (
+                    None if targets.teachers is None else targets.teachers.index_select(0, targets.teacher_of[block])
+                )
+                values[span][block], logits[block] = loss(log_q, targets.labels[block], log_p)
+                best[span][block] = log_q.max(-1).indices
+                if with_acceptance and log_p is not None:
+                    accepted[span][block] = torch.minimum(log_q, log_p).exp_().sum(-1)
+            if learning:  # `logits` now holds their gradient
                 # The weights are small; applying them after the product keeps float16 from underflowing.
-                gradient = gradient.to(dtype)
-                output_gradient[span] = (gradient @ weight) * targets.weights[:, None]
+                output_gradient[span] = (logits @ weight) * targets.weights[:, None]
                 if head_gradient is not None:
-                    _accumulate(head_gradient, gradient, states[span], targets.weights)
+                    _accumulate(head_gradient, logits, states[span], targets.weights)
+            del logits
         context.gradients = output_gradient, head_gradient
         context.mark_non_differentiable(values, best, accepted)
         return (values * weights).sum(), values, best, accepted
@@ -100,9 +111,17 @@ class ChunkedHead(torch.autograd.Function):
         return *(None if gradient is None else gradient.mul_(scale) for gradient in context.gradients), None, None, None
 
 
+def _blocks(matrix: Tensor) -> Iterator[slice]:
+    rows = max(BLOCK[matrix.device.type] // matrix.shape[1], 1)
+    return (slice(start, start + rows) for start in range(0, len(matrix), rows))
+
+
 def _accumulate(total: Tensor, gradient: Tensor, states: Tensor, weights: Tensor) -> None:
     if gradient.dtype == total.dtype:
         total.addmm_(gradient.T, states * weights[:, None])
     else:
         largest = weights.max().clamp(min=1e-30)
-        total.addcmul_(gradient.T @ (states * (weights / largest)[:, None]).to(states.dtype), largest)
+        scaled = (states * (weights / largest)[:, None]).to(states.dtype)
+        product = gradient.T @ scaled
+        for block in _blocks(total):
+            total[block].addcmul_(product[block], largest)

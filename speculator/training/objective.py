@@ -17,9 +17,13 @@ from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.interface import Drafter, Entries
 from speculator.training.losses import LOSSES, WHOLE_TEACHER, ChunkedHead, Targets
 
-# Logits in a chunk: on a CPU few enough to stay in cache, on a GPU enough to fill it.
-CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
-LEAST_CHUNK_ROWS = 256
+# A chunk has enough rows for its products to run at full speed, unless that would be too many logits.
+CHUNK_ROWS = {"cpu": 1024, "cuda": 4096}
+CHUNK_LOGITS = 2**27
+
+
+def chunk_rows(device: torch.device, vocabulary: int) -> int:
+    return min(CHUNK_ROWS[device.type], CHUNK_LOGITS // vocabulary)
 
 
 @dataclass(frozen=True)
@@ -117,17 +121,17 @@ class Objective(nn.Module):
 
     def _chunks(self, trace: Trace, sources: Tensor, labels: Tensor, weights: Tensor) -> Iterator[Targets]:
         hidden = trace.states[FINAL].flatten(0, 1)
-        size = max(CHUNK_LOGITS[hidden.device.type] // len(self.teacher.weight), LEAST_CHUNK_ROWS)
+        size = chunk_rows(hidden.device, len(self.teacher.weight))
         for start in range(0, len(sources), size):
             span, teacher = slice(start, start + size), None
+            distinct, repeats = sources[span].unique_consecutive(return_inverse=True)
             if self.options.loss != "ce" or self.drafter.needs_acceptance:
-                distinct, repeats = sources[span].unique_consecutive(return_inverse=True)
                 teacher = self.teacher(hidden[distinct]).div_(self.options.teacher_temperature).log_softmax(-1)
                 if self.reduced and self.whole_teacher:
                     teacher = teacher.index_select(1, self.vocabulary)
                 # Far in the tail, exp gives subnormal numbers, on which processors are very slow.
-                teacher = teacher.clamp_(min=-60).index_select(0, repeats.to(hidden.device))
-            yield Targets(labels[span], weights[span], teacher)
+                teacher.clamp_(min=-60)
+            yield Targets(labels[span], weights[span], teacher, repeats.to(hidden.device))
 
 
 def chain_passes(batch: Batch, hits: Tensor) -> tuple[int, int]:
