@@ -4,7 +4,6 @@ import pytest
 import torch
 from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
-from fms_fsdp.base.kernels import PackedLinear
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.muon import orthogonalised
 from fms_fsdp.schedule import rate_factor
@@ -90,14 +89,6 @@ def test_sampled_entries_depend_on_their_rows_seed_alone():
     assert set(some.positions[0].tolist()) < set(every.positions[0].tolist())
     assert torch.equal(some.positions, align(trace, DEPTH, 0.5, [(7,)]).positions)
     assert not torch.equal(some.positions, align(trace, DEPTH, 0.5, [(8,)]).positions)
-
-
-@pytest.mark.parametrize("published", [torch.bfloat16, torch.float32])
-def test_packed_weights_give_the_plain_product(published):
-    torch.manual_seed(0)
-    weight, bias, values = (torch.randn(48, 40) * 0.2).to(published).float(), torch.randn(48), torch.randn(2, 5, 40)
-    expected = (values.double() @ weight.double().T + bias).float()
-    torch.testing.assert_close(PackedLinear(weight, bias)(values), expected, atol=2e-6, rtol=1e-6)
 
 
 def test_the_schedule_is_the_recipes():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, PreTrainedModel
 
 from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.kernels import GROUPED_ATTENTION, PackedLinear, Packing, can_pack
+from fms_fsdp.base.kernels import GROUPED_ATTENTION, Packing, can_pack, packed_linear
 from fms_fsdp.base.model import BaseModel, Head, Layout
 from fms_fsdp.base.pretrained import find_end_tokens
 from fms_fsdp.errors import UserError
@@ -83,7 +83,7 @@ class TransformersModel(BaseModel):
         packed = packs(layout, self.embedding.dtype)
         self._packing = Packing(self.decoder if packed else nn.Identity())
         self._products: Callable[[Tensor], Tensor] = (
-            PackedLinear(self.head.weight, self.head.bias) if packed else output
+            packed_linear(self.head.weight, self.head.bias) if packed else output
         )
 
     @classmethod

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.huggingface import packs
 from fms_fsdp.base.ibm_config import translate
-from fms_fsdp.base.kernels import PackedLinear, Packing, grouped_attention
+from fms_fsdp.base.kernels import Packing, grouped_attention, packed_linear
 from fms_fsdp.base.model import BaseModel, Head, Layout
 from fms_fsdp.base.tensor_parallel import mark_split, split_experts
 
@@ -99,7 +99,7 @@ class FmsModel(BaseModel):
         self._products: Callable[[Tensor], Tensor] = self.head
         if packs(layout, self.embedding.dtype):
             Packing(self.decoder)
-            self._products = PackedLinear(self.head.weight)
+            self._products = packed_linear(self.head.weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.finish(self._products(hidden))

@@ -1,7 +1,6 @@
 """Faster stand-ins for a frozen model's attention and linear layers."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,14 +11,11 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from fms_fsdp.base.batch_attention import attend_in_place, is_laid_out
+from fms_fsdp.base.panels import PanelLinear, suits_panels
 
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.
 FEW_QUERIES = 64
-
-# AMD's cores run fbgemm's AVX-512 kernels at 0.6 of the speed of its AVX2 ones. It reads this before its first product.
-if torch.cpu.get_capabilities().get("cpu_name", "").startswith("AMD") and torch.cpu._is_avx512_supported():
-    os.environ.setdefault("FBGEMM_ENABLE_INSTRUCTIONS", "AVX2")
 
 
 def grouped_attention(
@@ -54,33 +50,17 @@ def grouped_attention(
 AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
 
 
-class PackedLinear:
+def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
     """A frozen linear map, laid out once for the CPU's kernels.
 
     The stock kernel repacks the weights on every call with two rows or more, which doubles the cost of verifying a
-    draft. Packed once, a few rows cost about as much as one: the time to read the weights. Most models are published
-    in 16 bits, and those are kept in 16 bits, which halves that time. The arithmetic stays in float32.
+    draft. Packed once, a few rows cost about as much as one: the time to read the weights.
     """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        weight, self.bias = weight.detach().contiguous(), None if bias is None else bias.detach()
-        self.halved = torch.backends.quantized.engine in ("x86", "fbgemm") and _fits_float16(weight)
-        if self.halved:
-            self.weight = torch.ops.quantized.linear_prepack_fp16(weight, self.bias)
-        else:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-
-    def __call__(self, values: Tensor) -> Tensor:
-        if self.halved:
-            return torch.ops.quantized.linear_dynamic_fp16.default(values, self.weight)
-        return torch.ops.mkldnn._linear_pointwise.default(values, self.weight, self.bias, "none", [], "")
-
-
-def _fits_float16(weight: Tensor) -> bool:
-    """Whether float16 holds these weights to within float32's rounding of the largest."""
-    if weight.dtype != torch.float32:
-        return False
-    return bool((weight.half().float() - weight).abs().max() <= weight.abs().max() * torch.finfo(torch.float32).eps)
+    weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
+    if suits_panels(weight):
+        return PanelLinear(weight, bias)
+    reordered = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+    return lambda values: torch.ops.mkldnn._linear_pointwise.default(values, reordered, bias, "none", [], "")
 
 
 def can_pack(device: torch.device) -> bool:
@@ -93,7 +73,7 @@ class Packing:
     def __init__(self, module: nn.Module) -> None:
         every: Iterator[Any] = module.modules()
         self.layers = {
-            layer: PackedLinear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+            layer: packed_linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
             for layer in every
             if type(layer) in (nn.Linear, Conv1D)
         }

@@ -8,7 +8,7 @@ from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.metrics import now
 
-SIZES = {"cpu": (0, 2, 5, 11, 17, 23), "cuda": (0, 7, 15, 31, 47, 63)}
+SIZES = {"cpu": (0, 3, 5, 7, 11, 17, 23), "cuda": (0, 7, 15, 31, 47, 63)}
 CONTEXT, ROUNDS = 128, 7
 
 
@@ -30,7 +30,8 @@ def _measure(base: BaseModel) -> list[float]:
         base.logits(states[FINAL]).max(-1)
         seconds[repeat, index] = now(base.device) - start
         cache.keep_slots(context, [])
-    # Noise only ever adds time, and a smaller tree never truly costs more than a larger.
-    least = np.minimum.accumulate(seconds.min(0)[::-1])[::-1]
-    costs = np.interp(range(sizes[-1] + 1), sizes, least / least[0]).tolist()
+    # The machine's speed drifts between rounds, and a smaller tree never truly costs more than a larger.
+    typical = np.median(seconds / seconds.mean(1, keepdims=True), axis=0)
+    typical = np.minimum.accumulate(typical[::-1])[::-1]
+    costs = np.interp(range(sizes[-1] + 1), sizes, typical / typical[0]).tolist()
     return base.layout.world.from_leader(costs) if base.layout.lockstep else costs

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fms_fsdp.base.kernels import PackedLinear, Packing, can_pack
+from fms_fsdp.base.kernels import Packing, can_pack, packed_linear
 from fms_fsdp.base.model import BaseModel
 from speculator.decoding.lookup import Lookup, Matches
 from speculator.decoding.tree import Tree
@@ -29,9 +29,9 @@ class ReadyDrafter:
         if packed:  # a draft need not be exact, and weights that fit 16 bits are read in half the time
             for tensor in *self.module.parameters(), *self.module.buffers():
                 if tensor.ndim == 2:
-                    tensor.copy_(tensor.half())
+                    tensor.copy_(tensor.bfloat16())
         self.heads: list[Callable[[Tensor], Tensor]] = [
-            PackedLinear(head) if packed else partial(F.linear, weight=head) for head in self.module.heads()
+            packed_linear(head) if packed else partial(F.linear, weight=head) for head in self.module.heads()
         ]
         if packed:
             Packing(self.module)

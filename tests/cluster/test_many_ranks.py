@@ -5,8 +5,9 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from runs import STEPS, Workspace
 from safetensors.torch import load_file
+
+from runs import STEPS, Workspace
 
 VARIED = {
     "mlp": {"optimizer": "muon"},
