@@ -27,7 +27,7 @@ def grouped_attention(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attention that never copies the cache: query heads that share a key head are stacked as more queries."""
+    """Attention that never copies the cache for a few queries."""
     rows, heads, queries, size = query.shape
     groups = heads // key.shape[1]
     if queries > 1 and (attention_mask is None or queries > FEW_QUERIES):
@@ -36,7 +36,9 @@ def grouped_attention(
         output = F.scaled_dot_product_attention(
             query, key, value, attention_mask, is_causal=attention_mask is None, scale=scaling
         )
-    else:
+    elif key.is_cpu and not is_laid_out(key):
+        output = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scaling, enable_gqa=True)
+    else:  # query heads that share a key head are stacked as more queries
         if attention_mask is not None and queries > 1:
             attention_mask = attention_mask.repeat(1, 1, groups, 1)
         stacked = query.reshape(rows, key.shape[1], groups * queries, size)

@@ -9,7 +9,7 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.metrics import now
 
 SIZES = {"cpu": (0, 3, 5, 7, 11, 17, 23), "cuda": (0, 7, 15, 31, 47, 63)}
-CONTEXT, ROUNDS = 128, 7
+CONTEXT, ROUNDS = 128, 11
 
 
 def measure_costs(base: BaseModel) -> list[float]:

@@ -17,7 +17,9 @@ from speculator.decoding.tree import Tree
 from speculator.drafters.interface import Drafter, Memory, State
 
 # A node less likely than this does not repay the drafter's work on it.
-LEAST_CHANCE = 0.02
+LEAST_CHANCE = 0.04
+# Nor does a further step of the drafter, unless its nodes together are this many times as likely.
+STEP_NODES = 5
 
 
 class ReadyDrafter:
@@ -96,13 +98,7 @@ class Drafting:
         frontier = [root]
         for depth in range(deepest):
             if drafter and state and depth:
-                rows, tokens = torch.tensor([(n.parent_row, n.token) for n in frontier], device=features.device).T
-                paths = {name: values[rows] for name, values in state.items()}
-                state = (
-                    drafter.module.advance(self.memory, paths, tokens, depth)
-                    if depth < drafter.module.shape.depth
-                    else None
-                )
+                state = self._advance(drafter.module, state, frontier, depth)
             drafted = drafter.guesses(state, depth, strategy.breadth) if drafter and state else [{}] * len(frontier)
             children = [child for row, node in enumerate(frontier) for child in self._children(node, row, drafted[row])]
             # A child is never likelier than its parent, and the sort is stable, so the best nodes form a tree.
@@ -118,6 +114,14 @@ class Drafting:
         index = {node: number for number, node in enumerate(nodes)}
         parents = [index[node.parent] if node.parent else -1 for node in nodes]
         return Tree([node.token for node in nodes], parents, [node.depth for node in nodes])
+
+    def _advance(self, drafter: Drafter, state: State, frontier: list[_Node], depth: int) -> State | None:
+        """The drafter's state at each of these nodes, or None where it goes no deeper."""
+        reach = sum(node.chance for node in frontier)
+        if depth >= drafter.shape.depth or reach < STEP_NODES * self.strategy.least_chance:
+            return None
+        rows, tokens = torch.tensor([(n.parent_row, n.token) for n in frontier], device=drafter.vocabulary.device).T
+        return drafter.advance(self.memory, {name: values[rows] for name, values in state.items()}, tokens, depth)
 
     def _children(self, node: _Node, row: int, drafted: dict[int, float]) -> list[_Node]:
         found = self.lookup.guesses(node.matches)
