@@ -65,6 +65,12 @@ def test_a_seed_gives_one_sampled_text_with_any_draft():
         assert tokens_of(decode(base, wide_tree(base), PROMPT, sampling)) == plain
 
 
+def test_rounding_does_not_change_what_a_seed_samples_from_a_large_vocabulary():
+    logits, rounding = torch.randn(2, 50_000, generator=torch.Generator().manual_seed(0))
+    pick = Sampling(temperature=1.0).pick
+    assert all(pick(2 * logits, at) == pick(2 * logits + 1e-4 * rounding, at) for at in range(300))
+
+
 @torch.no_grad()
 def chance_of_samples(family):
     """The chi-square p-value of the second and third sampled tokens, against the stock model's exact distribution."""

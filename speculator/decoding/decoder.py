@@ -23,12 +23,14 @@ class Sampling:
     seed: int = 0
 
     def pick(self, logits: Tensor, position: int) -> int:
-        """The random number depends on the position alone, so a seed gives one text with any draft or none."""
-        if not self.temperature:
-            return int(logits.max(-1).indices)
-        cumulative = (logits.double() / self.temperature).softmax(-1).cumsum(-1)
-        uniform = np.random.default_rng([self.seed, position]).random()
-        return int((cumulative < uniform * cumulative[-1]).sum())
+        """The noise depends on the position alone, so a seed gives one text with any draft or none.
+
+        With Gumbel noise, rounding matters only at a near-tie. A cumulative sum would move every rare token's place.
+        """
+        if self.temperature:
+            waits = torch.from_numpy(np.random.default_rng([self.seed, position]).standard_exponential(len(logits)))
+            logits = logits.double() / self.temperature - waits.to(logits.device).log()
+        return int(logits.max(-1).indices)
 
 
 @dataclass(frozen=True)
