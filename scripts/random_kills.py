@@ -19,8 +19,8 @@ TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path += [str(TESTS), str(TESTS / "cluster")]
 
 import forked  # noqa: E402
-
 import runs  # noqa: E402
+
 from fms_fsdp.metrics import read_metrics  # noqa: E402
 
 MOMENTS = "while starting", "while training", "while training", "while writing", "while writing"

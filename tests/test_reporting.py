@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fms_fsdp import trackers
@@ -42,3 +43,25 @@ def test_a_failing_tracker_does_not_stop_training(train, tmp_path, monkeypatch, 
     monkeypatch.setitem(trackers.TRACKERS, "tensorboard", lambda *_: (lambda *_: 1 / 0, lambda: None))
     assert len(train(tmp_path, tracker="tensorboard", num_steps=3)[1]) == 3
     assert capsys.readouterr().err.count("tracker failed") == 1
+
+
+def test_a_resumed_run_continues_its_aim_run(train, tmp_path):
+    aim = pytest.importorskip("aim")
+    train(tmp_path, tracker="aim", num_steps=4)
+    _, metrics = train(tmp_path, tracker="aim", num_steps=6)
+    (run,) = aim.Repo(str(tmp_path / "tracker")).iter_runs()
+    steps, losses = run.get_metric("loss", aim.storage.context.Context({})).values.sparse_list()
+    assert sorted(losses) == pytest.approx(sorted(line["loss"] for line in metrics)) and len(set(steps)) == 6
+
+
+def test_a_resumed_run_continues_its_wandb_run(train, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train(tmp_path, tracker="wandb", num_steps=4)
+    _, metrics = train(tmp_path, tracker="wandb", num_steps=6)
+    # Offline, each start writes a log of its own, and `wandb sync` joins those with one id.
+    logs = sorted(tmp_path.glob("tracker/wandb/offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {f"run-{json.loads((tmp_path / 'plan.json').read_text())['run_id']}.wandb"}
+    assert f"{metrics[-1]['loss']:.8f}"[:6].encode() in logs[-1].read_bytes()
+    assert "tracker failed" not in capsys.readouterr().err

@@ -9,9 +9,9 @@ import time
 
 import forked
 import pytest
+import runs
 import torch
 
-import runs
 from fms_fsdp.checkpoint.format import read_checkpoint
 from fms_fsdp.checkpoint.keeper import SHARED_MEMORY
 from fms_fsdp.folders import read_json

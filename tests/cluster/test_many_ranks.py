@@ -5,9 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from safetensors.torch import load_file
-
 from runs import STEPS, Workspace
+from safetensors.torch import load_file
 
 VARIED = {
     "mlp": {"optimizer": "muon"},

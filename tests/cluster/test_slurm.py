@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from runs import Workspace
 
 pytestmark = pytest.mark.skipif("LOCAL_SLURM" not in os.environ, reason="run it under scripts/local_slurm.sh")
