@@ -23,9 +23,9 @@ def _wandb(folder: Path, project: str, run_id: str, settings: dict[str, Any]) ->
 def _aim(folder: Path, project: str, run_id: str, settings: dict[str, Any]) -> Connection:
     import aim
 
-    # Aim chooses its own hashes, so ours is kept as the run's name.
+    # Aim chooses its own hashes, so ours is kept as the run's name. `iter_runs` lists only what its UI has indexed.
     repo = aim.Repo(str(folder), init=not aim.Repo.exists(str(folder)))
-    known = next((run.hash for run in repo.iter_runs() if run_id in (run.hash, run.name)), None)
+    known = next((run.hash for run in repo.structured_db.runs() if run_id in (run.hash, run.name)), None)
     run = aim.Run(known, repo=repo, experiment=project, force_resume=known is not None)
     run.name, run["settings"] = run_id, settings
     return lambda step, numbers: run.track(numbers, step=step), run.close

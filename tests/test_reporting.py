@@ -49,8 +49,11 @@ def test_a_resumed_run_continues_its_aim_run(train, tmp_path):
     aim = pytest.importorskip("aim")
     train(tmp_path, tracker="aim", num_steps=4)
     _, metrics = train(tmp_path, tracker="aim", num_steps=6)
-    (run,) = aim.Repo(str(tmp_path / "tracker")).iter_runs()
+    repo = aim.Repo(str(tmp_path / "tracker"))
+    (only,) = repo.list_all_runs()
+    run = aim.Run(only, repo=repo, force_resume=True)
     steps, losses = run.get_metric("loss", aim.storage.context.Context({})).values.sparse_list()
+    run.close()
     assert sorted(losses) == pytest.approx(sorted(line["loss"] for line in metrics)) and len(set(steps)) == 6
 
 

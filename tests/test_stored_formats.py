@@ -8,6 +8,7 @@ import pytest
 
 import speculator
 from speculator.cli import main
+from speculator.decoding import drafting
 
 
 @pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name, autouse=True)
@@ -26,7 +27,8 @@ def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(capsys):
     assert losses("run/metrics.jsonl") == pytest.approx(expected, abs=1e-3)
 
 
-def test_the_speculator_drafts_as_it_did():
+def test_the_speculator_drafts_as_it_did(monkeypatch):
+    monkeypatch.setattr(drafting, "can_pack", lambda device: False)  # packing rounds the stored weights
     expected = json.loads(Path("run/evaluation.json").read_text())
     decoder = speculator.load("run/speculator", base_dtype="fp32", device="cpu")
     result = decoder.evaluate(
