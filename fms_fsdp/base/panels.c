@@ -1,8 +1,8 @@
 /* float32 rows times a bfloat16 matrix, in float32 arithmetic. panels.py lays the matrix out and calls this.
  *
  * Decoding reads every weight from memory once in each pass. In torch's kernels each drafted token adds its arithmetic
- * to the time of that reading. Here the weights are one stream, fetched well ahead, and the
- * arithmetic of several rows hides behind it. A row's result does not depend on the rows beside it.
+ * to the time of that reading. Here the weights are one stream, fetched well ahead, and the arithmetic of several rows
+ * hides behind it. A row's result does not depend on the rows beside it.
  */
 #include <stdint.h>
 
