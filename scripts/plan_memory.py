@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from fms_fsdp.mesh import pick_device
 from fms_fsdp.metrics import read_metrics
 from fms_fsdp.options import parse
 from speculator.cli import read_flags
@@ -33,7 +34,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = BRIEF | read_flags(sys.argv[1:]) | {"ckpt_save_path": folder}
         config = parse(TrainConfig, flags)
-        estimate = Estimate(config, config.nproc).peak() / 1e9
+        estimate = Estimate(config, pick_device(config.device), config.nproc, config.nproc).peak() / 1e9
         command = [sys.executable, "-m", "speculator", "train", *(f"--{name}={x}" for name, x in flags.items())]
         subprocess.run(command, check=True)
         measured = read_metrics(Path(folder) / "metrics.jsonl")[-1]["peak_memory_gb"]

@@ -103,9 +103,9 @@ def _run(name: str, config: Any, arguments: list[str]) -> None:
         ):
             raise
         raise UserError(
-            "There is too little memory. Lower --batch_size, --seq_length or --generation_batch_size, use "
-            "--base_dtype=bf16, or spread the model over ranks with --sharding_strategy. `speculator plan` estimates "
-            "what a run needs."
+            "There is too little memory. Lower --batch_size, --seq_length, --generation_batch_size or "
+            "--speculator_width, use --base_dtype=bf16, or spread the model over ranks with --sharding_strategy. "
+            "`speculator plan` estimates what a run needs."
         ) from None
 
 

@@ -30,7 +30,7 @@ from speculator import config as settings
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import Strategy
 from speculator.drafters.stored import FIGURES, write_speculator
-from speculator.estimate import describe_plan
+from speculator.estimate import check_memory, describe_plan
 from speculator.evaluation import measure
 from speculator.evaluation.report import write_report
 from speculator.evaluation.summary import summary
@@ -58,6 +58,7 @@ def train(config: settings.TrainConfig) -> None:
     load_config(canonical_name(str(config.model_path)), config.trust_remote_code)  # a wrong name leaves no folder
     with join_world(config.device) as world, folder.claimed(world):
         plan = Plan(config, folder.plan, world)
+        check_memory(plan.config, world)
         base = open_base(plan.config, world)
         if config.smoke_test != "none":
             _smoke_test(base, config.smoke_test)

@@ -1,5 +1,6 @@
-"""`speculator plan`: what a run will need, worked out from the model's config and from models without weights."""
+"""What a run will need, worked out from the model's config and from models without weights."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,8 +35,12 @@ LOGIT_COPIES = {"cpu": 2, "cuda": 6}
 
 
 def describe_plan(config: TrainConfig, world_size: int) -> str:
-    run = Estimate(config, world_size)
-    settings, place = run.config, "GPU" if run.device.type == "cuda" else "CPU"
+    on_gpu = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
+    per_node = min(config.nproc if config.nproc > 1 else GPUS_PER_NODE if on_gpu else world_size, world_size)
+    if world_size % per_node:
+        raise UserError(f"{world_size} ranks do not fill nodes of {per_node}. Give the ranks of one node as --nproc.")
+    run = Estimate(config, torch.device("cuda" if on_gpu else "cpu"), world_size, per_node)
+    settings, place = run.config, "GPU" if on_gpu else "CPU"
     sections = {
         f"Mesh: {world_size} {place} ranks, {run.ranks_per_node} on a node": {
             f"base model, {settings.sharding_strategy}": f"{run.parameters / 1e6:,.0f} million parameters in "
@@ -54,6 +59,22 @@ def describe_plan(config: TrainConfig, world_size: int) -> str:
     return "\n".join(lines)
 
 
+def check_memory(config: TrainConfig, world: World) -> None:
+    """A GPU says when it is full, but the kernel ends a process on the CPU without a word."""
+    if world.device.type != "cpu":
+        return
+    held = Estimate(config, world.device, world.size, world.ranks_per_node).held()
+    starts_anew = not (config.init_from or config.ckpt_load_path)  # otherwise the drafter's shape is not known yet
+    needed = world.ranks_per_node * (sum(held.values()) if starts_anew else held["base model"])
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise UserError(
+            f"There is too little memory: the weights and the optimizer need {needed / 1e9:,.1f} GB, and this machine "
+            f"has {present / 1e9:,.1f}. Use a smaller model, --base_dtype=bf16, fewer ranks, or a lower "
+            "--speculator_width or --draft_vocab_size. `speculator plan` shows what takes the room."
+        )
+
+
 @dataclass(frozen=True)
 class Work:
     """What one rank asks of the base model in one part of a step."""
@@ -66,22 +87,15 @@ class Work:
 class Estimate:
     """Sizes are in bytes, for one rank."""
 
-    def __init__(self, given: TrainConfig, world_size: int) -> None:
-        on_gpu = given.device == "cuda" or (given.device == "auto" and torch.cuda.is_available())
-        self.device, self.world_size = torch.device("cuda" if on_gpu else "cpu"), world_size
-        per_node = given.nproc if given.nproc > 1 else GPUS_PER_NODE if on_gpu else world_size
-        self.ranks_per_node = min(per_node, world_size)
-        if world_size % self.ranks_per_node:
-            raise UserError(
-                f"{world_size} ranks do not fill nodes of {per_node}. Give the ranks of one node as --nproc."
-            )
+    def __init__(self, given: TrainConfig, device: torch.device, world_size: int, ranks_per_node: int) -> None:
+        self.device, self.world_size, self.ranks_per_node = device, world_size, ranks_per_node
         self.config = config = with_defaults(given, self.device.type, world_size, self.ranks_per_node)
         name, options = canonical_name(config.model_path), subset(config, BaseOptions)
         self.model = load_config(name, config.trust_remote_code)
         check_layout(options, self.model, world_size, self.ranks_per_node)
         self.sharing = mesh_shape(options, world_size, self.ranks_per_node)[1]
 
-        fast = torch.bfloat16 if on_gpu else fast_dtype(self.device)  # the GPU need not be on this machine
+        fast = torch.bfloat16 if device.type == "cuda" else fast_dtype(device)  # the GPU need not be on this machine
         self.dtype = DTYPES.get(config.base_dtype, fast)
         self.compute_dtype = DTYPES.get(config.param_dtype, fast if config.mixed_precision else torch.float32)
         empty = empty_model(name, self.dtype, config.trust_remote_code)

@@ -87,3 +87,20 @@ def test_mistakes_get_one_message(finished_run, tiny_folder, tmp_path, refusal):
     damaged = shutil.copytree(finished_run / "speculator", tmp_path / "damaged")
     (damaged / "model.safetensors").write_bytes(b"cut")
     assert "is damaged" in refusal(main, [*generate, f"--speculator_path={damaged}"])
+
+
+def test_weights_that_outgrow_the_memory_are_refused_before_any_work(train, tmp_path, refusal):
+    message = refusal(train, tmp_path, speculator_width=2**16, speculator_tie_weights=False, n_speculator_heads=64)
+    assert "too little memory: the weights" in message and "--speculator_width" in message
+    assert not (tmp_path / "corpus").exists()
+    assert len(train(tmp_path, use_dummy_dataset=True)[1]) == 12
+
+
+def test_an_allocation_that_fails_gets_one_message(train, tmp_path, refusal, monkeypatch):
+    monkeypatch.setattr("speculator.commands.train_speculator", lambda *_: torch.empty(2**58))
+    assert "too little memory. Lower --batch_size" in refusal(train, tmp_path)
+
+
+def test_rows_longer_than_the_context_are_shortened_to_it(train, tmp_path):
+    flags = {"use_dummy_dataset": True, "num_steps": 1, "stage2_start_step": 1, "batch_size": 1}
+    assert 500 < train(tmp_path, seq_length=4096, **flags)[1][0]["tokens_seen"] <= 512
