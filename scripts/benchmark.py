@@ -1,6 +1,7 @@
 """Measure training, its steps, generation and decoding beside their baselines, and write JSON.
 
     python scripts/benchmark.py training step generation --prompts=FILE
+    python scripts/benchmark.py eagle3_step --speculators_python=PYTHON
     python scripts/benchmark.py decoding --speculator_path=RUN --prompts=FILE
     python scripts/benchmark.py --device cuda
 
@@ -20,13 +21,13 @@ import torch
 from bench.decoding import decoding, verification
 from bench.generation import generation
 from bench.setting import RANDOM, Setting
-from bench.steps import stages, step
+from bench.steps import eagle3_step, stages, step
 from bench.training import training
 from fms_fsdp.mesh import fast_dtype, pick_device
 from fms_fsdp.terminal import take_terminal
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 
-PARTS = {part.__name__: part for part in (training, step, stages, generation, verification, decoding)}
+PARTS = {part.__name__: part for part in (training, step, eagle3_step, stages, generation, verification, decoding)}
 QUICK_PARTS = "step", "stages", "generation", "verification"
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": RANDOM}
 

@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -107,7 +108,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         our_rate = ours(options, Path(folder))
         flags = [f"--{name}={value}" for name, value in settings.items()]
-        subprocess.run([options.speculators_python, __file__, *flags, f"--peer_folder={folder}"], check=True)
+        peer = [options.speculators_python, __file__, *flags, f"--peer_folder={folder}"]
+        subprocess.run(peer, stdout=sys.stderr, check=True)
         their_rate = float(Path(folder, "rate").read_text())
     rates = {"our_tokens_per_second": our_rate, "their_tokens_per_second": their_rate, "ratio": our_rate / their_rate}
     print(json.dumps({**settings, **rates}, indent=2))

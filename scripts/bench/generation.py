@@ -12,7 +12,7 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.metrics import now, peak_flops
 from speculator.training.self_corpus import TOP_K, Interview
 
-STOCK_BATCHES = {"cpu": (32, 64, 128), "cuda": (128, 256)}
+STOCK_BATCHES = {"cpu": (64, 128, 256), "cuda": (128, 256)}
 
 
 def generation(setting: Setting, stock_batches: Sequence[int] = ()) -> dict[str, Any]:

@@ -1,7 +1,10 @@
-"""Training steps against the plain recipe's: the drafter's alone, and whole ones with the base model."""
+"""Training steps against their baselines: the drafter's alone, and whole ones with the base model."""
 
 import gc
+import json
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,6 +94,13 @@ def stages(setting: Setting) -> dict[str, Any]:
         "stage1_tokens_per_second": tokens / ours["stage1"],
         "stage1_mfu": flops / ours["stage1"] / peak_flops(base.device, base.embedding.dtype),
     }
+
+
+def eagle3_step(setting: Setting, speculators_python: str, steps: int = 3) -> dict[str, Any]:
+    """Against the `speculators` package. That script stands alone, since the package's own Python runs it too."""
+    script = Path(__file__).parents[1] / "benchmark_eagle3_step.py"
+    flags = [f"--speculators_python={speculators_python}", f"--device={setting.device.type}", f"--steps={steps}"]
+    return json.loads(subprocess.check_output([sys.executable, script, *flags]))
 
 
 def _trainer(setting: Setting, config: Settled) -> Trainer:

@@ -22,7 +22,7 @@ from speculator.training.start import new_shape
 
 # The plain recipe generates and trains at like speeds, so this share gives it a little more than one epoch.
 CORPUS_SHARE, STAGE2_SHARE = 0.45, 0.1
-GENERATION_BATCH, POINTS = 64, 2
+GENERATION_BATCH, POINTS = 128, 2
 # Its schedule runs by the clock, in this many ticks.
 TICKS = 1000
 Point = dict[str, float]
