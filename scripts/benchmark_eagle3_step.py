@@ -25,7 +25,7 @@ def tokens_per_second(loss: Callable[[], torch.Tensor], module: torch.nn.Module,
     for _ in range(2 + options.steps):
         module.zero_grad()
         start = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16, enabled=options.device != "cpu"):
+        with torch.autocast(options.device, torch.bfloat16, enabled=options.dtype == "bfloat16"):
             total = loss()
         total.backward()
         if options.device != "cpu":
@@ -95,6 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--speculators_python", required=True, help="the python of an environment with that package")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"], help="of both sides' products")
     sizes = {"width": 576, "vocab_size": 49152, "draft_vocab_size": 4096, "depth": 3, "length": 2048, "steps": 5}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
@@ -111,6 +112,7 @@ def main() -> None:
         peer = [options.speculators_python, __file__, *flags, f"--peer_folder={folder}"]
         subprocess.run(peer, stdout=sys.stderr, check=True)
         their_rate = float(Path(folder, "rate").read_text())
+    del settings["speculators_python"]
     rates = {"our_tokens_per_second": our_rate, "their_tokens_per_second": their_rate, "ratio": our_rate / their_rate}
     print(json.dumps({**settings, **rates}, indent=2))
 

@@ -100,7 +100,10 @@ def eagle3_step(setting: Setting, speculators_python: str, steps: int = 3) -> di
     """Against the `speculators` package. That script stands alone, since the package's own Python runs it too."""
     script = Path(__file__).parents[1] / "benchmark_eagle3_step.py"
     flags = [f"--speculators_python={speculators_python}", f"--device={setting.device.type}", f"--steps={steps}"]
-    return json.loads(subprocess.check_output([sys.executable, script, *flags]))
+    return {
+        dtype: json.loads(subprocess.check_output([sys.executable, script, *flags, f"--dtype={dtype}"]))
+        for dtype in ("bfloat16", "float32")
+    }
 
 
 def _trainer(setting: Setting, config: Settled) -> Trainer:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 # Fused kernels want head widths and lengths that are multiples of this.
 ALIGNMENT = 8
+# A CPU's kernel works through every key, masked or not. So there the queries go in blocks, each with the keys up to the
+# last one that it sees, which halves the work on a long row.
+CPU_QUERIES = 256
 
 
 def visible_from(positions: Tensor, documents: Tensor) -> Tensor:
@@ -51,8 +54,13 @@ def attend(query: Tensor, shared: Tensor, own: Tensor | None = None, visible: Te
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, width: int) -> Tensor:
     query_heads, key, value = (tensor.transpose(1, 2) for tensor in (query.flatten(1, 2), key, value))
-    mixed = F.scaled_dot_product_attention(query_heads, key, value, attn_mask=visible[:, None], scale=width**-0.5)
-    return mixed.transpose(1, 2).unflatten(1, query.shape[1:3])
+    size = CPU_QUERIES if query.is_cpu else visible.shape[1]
+    blocks = []
+    for queries, mask in zip(query_heads.split(size, dim=2), visible[:, None].split(size, dim=2)):
+        seen = slice(int(mask.flatten(0, 2).any(0).nonzero()[-1]) + 1 if size < visible.shape[1] else None)
+        pair = key[:, :, seen], value[:, :, seen]
+        blocks.append(F.scaled_dot_product_attention(queries, *pair, mask[..., seen], scale=width**-0.5))
+    return torch.cat([block.transpose(1, 2) for block in blocks], dim=1).unflatten(1, query.shape[1:3])
 
 
 def _attend_to_all(query: Tensor, shared: Tensor, own: Tensor | None) -> Tensor:

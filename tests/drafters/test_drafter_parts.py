@@ -43,6 +43,17 @@ def test_attention_has_the_values_and_gradients_of_the_textbook(own_keys, masked
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("own_keys", [0, 2])
+def test_blocks_of_queries_skip_only_the_keys_that_none_of_them_sees(own_keys, monkeypatch):
+    monkeypatch.setattr("speculator.drafters.attention.CPU_QUERIES", 4)
+    query, shared, own = inputs = attention_inputs(own_keys)
+    visible = torch.arange(11) <= torch.tensor([[0, 2, 3, 7, 9], [1, 2, 6, 0, 0]])[..., None]
+    ours, expected = attend(query, shared, own if own_keys else None, visible), attend_path_by_path(*inputs, visible)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(output.square().sum(), (query, shared)) for output in (ours, expected))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
 def test_attention_holds_up_in_bfloat16():
     inputs, visible = [x.bfloat16() for x in attention_inputs(3)], torch.rand(2, 5, 11) < 0.6
     expected = attend_path_by_path(*(x.float() for x in inputs), visible)
