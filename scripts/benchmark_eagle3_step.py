@@ -8,7 +8,6 @@ The package keeps its head frozen; ours learns a projection before it, which is 
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,10 +18,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+WARM_UP = 2
+Step = Callable[[], float]  # takes one step, and gives its seconds
 
-def tokens_per_second(loss: Callable[[], torch.Tensor], module: torch.nn.Module, options: argparse.Namespace) -> float:
-    seconds = []
-    for _ in range(2 + options.steps):
+
+def timed(loss: Callable[[], torch.Tensor], module: torch.nn.Module, options: argparse.Namespace) -> Step:
+    def step() -> float:
         module.zero_grad()
         start = time.perf_counter()
         with torch.autocast(options.device, torch.bfloat16, enabled=options.dtype == "bfloat16"):
@@ -30,11 +31,12 @@ def tokens_per_second(loss: Callable[[], torch.Tensor], module: torch.nn.Module,
         total.backward()
         if options.device != "cpu":
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return options.length / statistics.median(seconds[2:])  # after the warm-up
+        return time.perf_counter() - start
+
+    return step
 
 
-def ours(options: argparse.Namespace, folder: Path) -> float:
+def ours(options: argparse.Namespace, folder: Path) -> Step:
     """Also leaves the drafter and its inputs in `folder`, for the package."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -68,10 +70,10 @@ def ours(options: argparse.Namespace, folder: Path) -> float:
         batch = objective.align(trace, [[0]])
         return objective(batch, batch.valid.sum((0, 1)))[0]
 
-    return tokens_per_second(loss, drafter, options)
+    return timed(loss, drafter, options)
 
 
-def theirs(options: argparse.Namespace, folder: Path) -> float:
+def theirs(options: argparse.Namespace, folder: Path) -> Step:
     from speculators import SpeculatorModel, SpeculatorModelConfig
 
     config = SpeculatorModelConfig.from_pretrained(folder / "drafter")
@@ -88,7 +90,7 @@ def theirs(options: argparse.Namespace, folder: Path) -> float:
     given = load_file(folder / "inputs", device=options.device)
     tokens = given["tokens"]
     inputs = given["features"], tokens, torch.zeros_like(tokens), tokens >= 0, None, given["final"]
-    return tokens_per_second(lambda: model(*inputs, **settings)[1], model, options)
+    return timed(lambda: model(*inputs, **settings)[1], model, options)
 
 
 def main() -> None:
@@ -96,25 +98,35 @@ def main() -> None:
     parser.add_argument("--speculators_python", required=True, help="the python of an environment with that package")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"], help="of both sides' products")
-    sizes = {"width": 576, "vocab_size": 49152, "draft_vocab_size": 4096, "depth": 3, "length": 2048, "steps": 5}
+    sizes = {"width": 576, "vocab_size": 49152, "draft_vocab_size": 4096, "depth": 3, "length": 2048, "steps": 8}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--peer_folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer_folder:
-        (options.peer_folder / "rate").write_text(str(theirs(options, options.peer_folder)))
+        step = theirs(options, options.peer_folder)
+        for _ in sys.stdin:
+            print(step(), flush=True)
         return
 
     settings = {name: value for name, value in vars(options).items() if name != "peer_folder"}
     with tempfile.TemporaryDirectory() as folder:
-        our_rate = ours(options, Path(folder))
+        step = ours(options, Path(folder))
         flags = [f"--{name}={value}" for name, value in settings.items()]
-        peer = [options.speculators_python, __file__, *flags, f"--peer_folder={folder}"]
-        subprocess.run(peer, stdout=sys.stderr, check=True)
-        their_rate = float(Path(folder, "rate").read_text())
-    del settings["speculators_python"]
+        command = [settings.pop("speculators_python"), __file__, *flags, f"--peer_folder={folder}"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+            # In turn, since a machine's speed drifts.
+            seconds = [(step(), _ask(peer)) for _ in range(WARM_UP + options.steps)][WARM_UP:]
+    our_rate, their_rate = (options.length * options.steps / sum(side) for side in zip(*seconds))
     rates = {"our_tokens_per_second": our_rate, "their_tokens_per_second": their_rate, "ratio": our_rate / their_rate}
     print(json.dumps({**settings, **rates}, indent=2))
+
+
+def _ask(peer: subprocess.Popen) -> float:
+    """The seconds of one step in the other process."""
+    assert peer.stdin and peer.stdout
+    print(file=peer.stdin, flush=True)
+    return float(peer.stdout.readline())
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def stages(setting: Setting) -> dict[str, Any]:
     }
 
 
-def eagle3_step(setting: Setting, speculators_python: str, steps: int = 3) -> dict[str, Any]:
+def eagle3_step(setting: Setting, speculators_python: str, steps: int = 8) -> dict[str, Any]:
     """Against the `speculators` package. That script stands alone, since the package's own Python runs it too."""
     script = Path(__file__).parents[1] / "benchmark_eagle3_step.py"
     flags = [f"--speculators_python={speculators_python}", f"--device={setting.device.type}", f"--steps={steps}"]
