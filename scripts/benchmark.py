@@ -2,7 +2,8 @@
 
     python scripts/benchmark.py training step generation --prompts=FILE
     python scripts/benchmark.py eagle3_step --speculators_python=PYTHON
-    python scripts/benchmark.py decoding --speculator_path=RUN --prompts=FILE
+    python scripts/benchmark.py decoding --speculator_path=RUN --prompts=FILE --llama_server=PROGRAM
+    PYTHONPATH=.venv/speculators python scripts/benchmark.py race --run=RUN --prompts=FILE
     python scripts/benchmark.py --device cuda
 
 The last takes a random model of Llama 3.1 8B's shape, and needs no network. Other flags go to the parts in bench/ that
@@ -21,6 +22,7 @@ import torch
 
 from bench.decoding import decoding, plain_decoding, verification
 from bench.generation import generation
+from bench.race import race
 from bench.setting import RANDOM, Setting
 from bench.steps import eagle3_step, stages, step
 from bench.training import training
@@ -29,7 +31,7 @@ from fms_fsdp.terminal import take_terminal
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 
 QUICK_PARTS = step, stages, generation, verification, plain_decoding
-PARTS = {part.__name__: part for part in (*QUICK_PARTS, training, eagle3_step, decoding)}
+PARTS = {part.__name__: part for part in (*QUICK_PARTS, training, eagle3_step, decoding, race)}
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": RANDOM}
 
 

@@ -1,7 +1,12 @@
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from tiny import ARCHITECTURES, VOCAB_SIZE, tiny_base, tiny_model
 
+from fms_fsdp.base.footprint import Footprint
 from fms_fsdp.base.generation import Request, Turn, generate, largest
 from fms_fsdp.base.trace import FINAL
 
@@ -47,6 +52,28 @@ def test_batched_greedy_rows_and_states_match_transformers(architecture, copies)
         states = stock(expected[:, :-1], output_hidden_states=True).hidden_states
         torch.testing.assert_close(trace.states[1][row, : length - 1], states[1][0], atol=2e-4, rtol=1e-4)
         torch.testing.assert_close(trace.states[FINAL][row, : length - 1], states[-1][0], atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("llama", {}), ("llama", {"head_dim": 16}), ("mistral", {"sliding_window": 5})],
+    ids=str,
+)
+def test_requests_that_take_over_finished_rows_get_what_they_would_alone(architecture, changes, monkeypatch):
+    base, random = tiny_base(architecture, **changes), np.random.default_rng(0)
+    requests = [
+        Request([Turn([5, 6, 7, *random.integers(2, 99, length).tolist()], limit, counts=False), Turn([8], 5)], [row])
+        for row, (length, limit) in enumerate(random.integers(1, 9, (9, 2)).tolist())
+    ]
+    together = generate(base, requests, [1])
+    monkeypatch.setattr(Footprint, "rows_that_fit", lambda *_: 2)
+    with patch.object(base, "new_cache", wraps=base.new_cache) as new_cache:
+        in_turn = generate(base, requests, [1])
+    assert new_cache.call_count == 1
+    assert torch.equal(in_turn.tokens, together.tokens) and torch.equal(in_turn.mask, together.mask)
+    read = F.pad(together.documents[:, 1:] == 0, (0, 1))
+    for layer in 1, FINAL:
+        torch.testing.assert_close(in_turn.states[layer][read], together.states[layer][read], atol=2e-4, rtol=1e-4)
 
 
 def test_a_row_samples_the_same_in_any_batch():

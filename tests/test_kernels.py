@@ -1,13 +1,20 @@
 import platform
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 from tiny import VOCAB_SIZE, tiny_model
 
-from fms_fsdp.base import panels
+from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.kernels import packed_linear
+from fms_fsdp.cpu import library, panels
+from fms_fsdp.cpu.attention import attend, suits_attention
+from fms_fsdp.cpu.recording import Recording, Unrecordable
+from speculator.decoding.decoder import Sampling, decode, tokens_of
+from speculator.decoding.drafting import Strategy
 
 INSTRUCTIONS = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
 
@@ -16,8 +23,8 @@ INSTRUCTIONS = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(torch.backen
 def kernel(request, monkeypatch):
     if platform.system() != "Linux" or not shutil.which("gcc"):
         pytest.skip("the kernel is built only where there is a compiler")
-    monkeypatch.setattr(panels, "KERNEL", panels.load_kernel(request.param))
-    assert panels.KERNEL, "Install the project again, to build the kernel."
+    monkeypatch.setattr(library, "KERNELS", library.load_kernels(request.param))
+    assert library.KERNELS, "Install the project again, to build the kernel."
 
 
 @pytest.mark.parametrize("published", [torch.float32, torch.float16, torch.bfloat16])
@@ -53,3 +60,83 @@ def test_a_model_published_in_bfloat16_runs_on_panels(kernel, architecture):
     assert any(isinstance(module.forward, panels.PanelLinear) for module in base.module.modules())
     (hidden,) = base.run(tokens, torch.arange(9)[None]).values()
     torch.testing.assert_close(base.logits(hidden), stock(tokens).logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_is_the_plain_formula_and_reads_no_hidden_block(kernel, dtype):
+    torch.manual_seed(0)
+    for _ in range(12):
+        rows, key_heads, group, tokens, blocks, key_width, value_width = torch.randint(1, 5, (7,)).tolist()
+        query = (3 * torch.randn(rows, tokens, key_heads * group, 16 * key_width)).to(dtype).transpose(1, 2)
+        keys, values = (
+            torch.randn(rows, key_heads, 16 * blocks + 48, 16 * n).to(dtype)[:, :, :-16]
+            for n in (key_width, value_width)
+        )
+        visible = torch.rand(rows if blocks % 2 else 1, 1, tokens, keys.shape[2]) < 0.3
+        visible[..., 0], visible[..., 16:32] = True, False
+        mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+        wide_keys, wide_values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
+        expected = (query.double() @ wide_keys.mT * 0.2).masked_fill(~visible, -torch.inf).softmax(-1) @ wide_values
+        keys[:, :, 16:32] = values[:, :, 16:32] = torch.nan
+        assert suits_attention(query, keys, values, mask)
+        torch.testing.assert_close(attend(query, keys, values, mask, 0.2), expected.transpose(1, 2).to(dtype))
+
+
+def small_operations(x, weight, stored, slots):
+    normed = weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
+    turned = torch.cat([-normed[..., 3:], normed[..., :3]], dim=-1).transpose(1, 2)
+    stored.index_copy_(2, slots, turned)
+    total = turned.mT.contiguous()
+    total += F.silu(40 * turned.mT)
+    return total, torch.add(x, x.cos(), alpha=2) * (x > 0), x.max(-1).values
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 5), (2, 3, 4, 37), (7, 9, 5, 64)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_replay_on_new_inputs_gives_what_torch_does(kernel, shape, mode):
+    def inputs(seed):
+        torch.manual_seed(seed)
+        stored = torch.randn(shape[0], shape[2], 12, shape[3])
+        return torch.randn(shape), torch.randn(shape[3]), stored, torch.randperm(12)[: shape[1]]
+
+    with mode():
+        recording, fixed, new = Recording(), inputs(0), inputs(1)
+        results = recording.record(lambda: small_operations(*fixed))
+        for old, values in zip(fixed, new):
+            old.copy_(values)
+        recording.replay()
+        torch.testing.assert_close((results, fixed), (small_operations(*new), new), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("work", [lambda x: float(x.sum()), lambda x: x[x > 0], torch.nonzero])
+def test_work_that_depends_on_values_is_not_recorded(kernel, work):
+    with pytest.raises(Unrecordable):
+        Recording().record(lambda: work(torch.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {}),
+        ("qwen3", {}),
+        ("mixtral", {}),
+        ("gemma3_text", {"sliding_window": 5, "sliding_window_pattern": 2}),
+    ],
+)
+@torch.no_grad()
+def test_recorded_passes_give_transformers_tokens(architecture, changes):
+    if not library.KERNELS:
+        pytest.skip("the kernels were not built")
+    stock = tiny_model(architecture, head_dim=16, num_hidden_layers=2, **changes)
+    for weight in stock.parameters():
+        weight.copy_(weight.bfloat16())
+    base, prompts = TransformersModel.sharing_weights(stock), [[5, 6, 7, 5, 6], [9, 8]]
+    expected = [
+        stock.generate(torch.tensor([p]), max_new_tokens=20, do_sample=False)[0, len(p) :].tolist() for p in prompts
+    ]
+    assert base.graphs
+    with patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:
+        trace = generate(base, [Request([Turn(prompt, 20)], [0]) for prompt in prompts], top_k=1)
+        alone = [tokens_of(decode(base, Strategy(lookup=True, costs=[1.0] * 4), p, Sampling(20))) for p in prompts]
+    assert [tokens[mask].tolist() for tokens, mask in zip(trace.tokens, trace.mask)] == alone == expected
+    assert replay.call_count > 20

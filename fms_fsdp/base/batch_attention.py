@@ -1,4 +1,4 @@
-"""Attention for generating many rows on a CPU, where reading the cache is most of the work.
+"""Attention for generating many rows on a CPU that has no kernel of ours. Reading the cache is most of the work.
 
 torch's matrix products are slow on thousands of tiny matrices, and copy any slice of the cache first. But both of
 attention's products are weighted sums of stored vectors, which `embedding_bag` reads in place at the memory's speed.

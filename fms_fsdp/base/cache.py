@@ -12,13 +12,14 @@ from fms_fsdp.devices import upload
 class KVCache:
     """All rows write the same slots. What a slot means, and who sees it, is up to the positions and the mask.
 
-    Attention reads the first `span` slots, which is `length` rounded up to whole buckets. A GPU prepares a kernel for
-    each new shape, so there a bucket holds hundreds of slots.
+    Attention reads the first `span` slots, which is `length` rounded up to whole buckets. A captured pass has one
+    shape, so for those a bucket holds hundreds of slots.
     """
 
     def __init__(self, capacity: int, bucket: int = 1) -> None:
         self.bucket, self.capacity = bucket, -(-capacity // bucket) * bucket
         self.length = 0
+        self.wrapped = False  # it has been full, and `length` is now only where the next pass writes
         self.slots = torch.empty(0, dtype=torch.long)  # those that the pass under way writes, on the device
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, [rows, heads, capacity, size]
         self.graphs: dict[Any, Any] = {}  # the passes that were captured on these tensors
@@ -26,7 +27,7 @@ class KVCache:
 
     @property
     def span(self) -> int:
-        return -(-self.length // self.bucket) * self.bucket
+        return self.capacity if self.wrapped else -(-self.length // self.bucket) * self.bucket
 
     @property
     def positions(self) -> Tensor:
@@ -41,11 +42,17 @@ class KVCache:
         self._positions[:, start : self.length] = positions
         self.slots = torch.arange(start, self.length, device=positions.device)
 
+    def wrap_if_full(self, start: int) -> None:
+        """Make a ring of the slots from `start` on. No row may still need the oldest of them."""
+        if self.length == self.capacity:
+            self.length, self.wrapped = start, True
+
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Fill one layer's newest slots, and return the keys and values that attention reads."""
         if layer not in self.layers:
             room = values.new_empty(*values.shape[:2], self.capacity, values.shape[3])
-            self.layers[layer] = key_storage(keys, self.capacity), room
+            shape = *keys.shape[:2], self.capacity, keys.shape[3]
+            self.layers[layer] = keys.new_empty(shape) if self.bucket > 1 else key_storage(keys, self.capacity), room
             for stored in self.layers[layer] if self.bucket > 1 else ():
                 stored.zero_()  # a mask does not hide a NaN
         all_keys, all_values = self.layers[layer]
@@ -80,7 +87,8 @@ class KVCache:
         sources, moved = (upload(index, self._positions.device) for index in (rows[moved], moved))
         self._positions[moved] = self._positions[sources]
         self._positions = self._positions[: len(rows)]
+        filled = self.capacity if self.wrapped else self.length
         for layer, (keys, values) in self.layers.items():
             for stored in keys, values:
-                stored[moved, :, : self.length] = stored[sources, :, : self.length]
+                stored[moved, :, :filled] = stored[sources, :, :filled]
             self.layers[layer] = keys[: len(rows)], values[: len(rows)]

@@ -13,7 +13,7 @@ from fms_fsdp.base.cache_sizes import LayerCache, layer_caches, suits_fast_path
 PREFILL_TOKENS = 4096
 READ_TOKENS = 16384
 # A batch of generation may take this much, and at most this share of what is free. More rows would gain little.
-GENERATION_BYTES = {"cpu": 4e9, "cuda": 24e9}
+GENERATION_BYTES = {"cpu": 2e9, "cuda": 24e9}
 FREE_SHARE = 0.8
 # Slots of the KV cache that attention reads together; see KVCache.
 CACHE_BUCKET = {"cpu": 1, "cuda": 256}

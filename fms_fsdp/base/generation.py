@@ -1,5 +1,6 @@
 """Batched sampling from the frozen model, keeping the hidden states that it makes on the way."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 CHECK_INTERVAL = {"cpu": 1, "cuda": 16}
 # With fewer rows than this, a GPU's pass takes the time to read the weights, and dropping more gains nothing.
 FEWEST_GPU_ROWS = 64
+# A request that takes over a finished row reads its prompt a token at a time, so only this many may be its own.
+LONGEST_REFILL = 48
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -95,9 +98,15 @@ class _Generation:
                 self.requests[row].most_new_tokens for row in waiting
             )
             size = self.base.footprint.rows_that_fit(len(waiting), length, len(self.states), budget)
+            prompts = [self.requests[row].prompt for row in by_length]
+            refills = self.base.fast_path and len(prompts[0]) - self._shared(prompts) <= LONGEST_REFILL
+            taken = len(waiting) if refills else size
             try:
-                self._run_batch(sorted(by_length[:size]))
-                waiting = by_length[size:]
+                # Long requests start first, so that the batch is full for most of the time.
+                self._run_batch(
+                    sorted(by_length[:taken], key=lambda row: (-self.requests[row].most_new_tokens, row)), size
+                )
+                waiting = by_length[taken:]
             except (RuntimeError, MemoryError) as error:
                 # Under a sharded model, the other ranks are in the middle of the pass that failed.
                 if not is_out_of_memory(error) or size == 1 or self.base.layout.lockstep:
@@ -115,64 +124,93 @@ class _Generation:
         states = {layer: kept[: len(self.own), :longest] for layer, kept in self.states.items()}
         return Trace(tokens[:, :longest] * ~padding, padding.long(), counts[:, :longest].bool() & ~padding, states)
 
-    def _run_batch(self, numbers: list[int]) -> None:
+    def _run_batch(self, numbers: list[int], size: int) -> None:
+        """Start `size` of these requests. Each of the others takes over a row that has finished."""
         base, requests = self.base, [self.requests[number] for number in numbers]
-        table = RequestTable(requests, base.end_tokens, base.device)
-        cache = base.new_cache(max(len(request.prompt) for request in requests) + table.finished, len(requests))
-        rows = upload(torch.tensor(numbers), base.device)
-        real, hidden = self._prefill([list(request.prompt) for request in requests], rows, cache)
-        in_table, step = torch.arange(len(rows), device=base.device), torch.zeros_like(rows)
-        for count in range(table.finished):
-            temperatures, uniforms = table.temperature[in_table, step], table.uniform[in_table, count]
+        prompts, table = [list(r.prompt) for r in requests], RequestTable(requests, base.end_tokens, base.device)
+        longest, shared, queue = (
+            max(map(len, prompts)),
+            self._shared(prompts),
+            upload(torch.tensor(numbers), base.device),
+        )
+        prompt_lengths = upload(torch.tensor([len(prompt) for prompt in prompts]), base.device)
+        self.tokens[queue, :longest] = upload(
+            torch.tensor([p + [0] * (longest - len(p)) for p in prompts]), base.device
+        )
+        self.lengths[queue] = torch.cat([prompt_lengths[:size], torch.full_like(queue[size:], shared + 1)])
+        cache = base.new_cache(longest + table.finished, size)
+        real, hidden = self._prefill(prompts[:size], shared, queue, cache)
+        in_table = torch.arange(size, device=base.device)
+        step, started, last = torch.zeros_like(in_table), size, table.finished
+        for passes in itertools.count(1):
+            rows = queue[in_table]
+            positions = self.lengths[rows]
+            made, adding = positions - prompt_lengths[in_table], step < table.finished
+            temperatures, uniforms = table.temperature[in_table, step], table.uniform[in_table, made.clamp(min=0)]
             samples = self.sample(base.logits(hidden), temperatures, uniforms)
-            adding, positions = step < table.finished, self.lengths[rows]
-            tokens, counts, step = table.advance(in_table, step, samples)
-            self.tokens[rows, positions], self.counts[rows, positions] = tokens, counts.long()
+            tokens, counts, following = table.advance(in_table, step, samples)
+            tokens, step = torch.where(made < 0, self.tokens[rows, positions], tokens), following * (made >= 0)
+            self.tokens[rows, positions], self.counts[rows, positions] = tokens, (counts & (made >= 0)).long()
             self.lengths[rows] = positions + adding
 
-            if count + 1 == table.finished:
+            if passes == last and started == len(numbers):
                 return
-            if (count + 1) % CHECK_INTERVAL[base.device.type] == 0:
-                kept = _rows_to_keep((step < table.finished).tolist(), base.device)
-                if not len(kept):
+            if passes % CHECK_INTERVAL[base.device.type] == 0:
+                alive = (step < table.finished).tolist()
+                if free := [row for row, lives in enumerate(alive) if not lives][: len(numbers) - started]:
+                    at, new = upload(torch.tensor(free), base.device), slice(started, started + len(free))
+                    in_table[at] = torch.arange(new.start, new.stop, device=base.device)
+                    tokens[at], real[at] = (
+                        self.tokens[queue[new], shared],
+                        torch.arange(real.shape[1], device=base.device) < shared,
+                    )
+                    step, positions = step.index_fill(0, at, 0), positions.index_fill(0, at, shared)
+                    started, last = new.stop, passes + longest - shared + table.finished
+                elif not any(alive):
                     return
-                if len(kept) < len(rows):
+                elif len(kept := _rows_to_keep(alive, base.device)) < len(alive):
                     cache.keep_rows(kept)
                     kept = upload(kept, base.device)
-                    rows, in_table, step, tokens, positions = (
-                        x[kept] for x in (rows, in_table, step, tokens, positions)
+                    in_table, step, tokens, positions, real = (
+                        x[kept] for x in (in_table, step, tokens, positions, real)
                     )
-                    real = None if real is None else real[kept]
-            alive, visible = step < table.finished, None if real is None else real[:, None, : cache.length + 1]
-            hidden = self._pass(rows, tokens[:, None], positions[:, None], alive[:, None], visible, cache)
+            cache.wrap_if_full(shared)
+            real[:, cache.length].fill_(True)
+            visible, alive_now = (
+                real[:, None, : cache.capacity if cache.wrapped else cache.length + 1],
+                step < table.finished,
+            )
+            hidden = self._pass(
+                queue[in_table], tokens[:, None], positions[:, None], alive_now[:, None], visible, cache
+            )
 
-    def _prefill(self, prompts: list[list[int]], rows: Tensor, cache: KVCache) -> tuple[Tensor | None, Tensor]:
-        """Read the prompts into the cache: their common start once, and the rest right-aligned, a slice at a time.
+    def _shared(self, prompts: Sequence[Sequence[int]]) -> int:
+        """The length of the start that is read once for all. Each prompt keeps a token of its own."""
+        agreed = [len(set(column)) == 1 for column in zip(*prompts)]
+        return [*agreed[:-1], False].index(False) if self.base.fast_path and len(prompts) > 1 else 0
 
-        Returns which slots hold real tokens (None if all do), and each prompt's last hidden state.
+    def _prefill(self, prompts: list[list[int]], shared: int, queue: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        """Read the queue's first prompts into the cache: the shared start once, and the rest right-aligned, in slices.
+
+        Returns which slots hold real tokens, and each prompt's last hidden state.
         """
-        device, lengths = self.base.device, torch.tensor([len(prompt) for prompt in prompts])
-        longest, agreed = int(lengths.max()), [len(set(column)) == 1 for column in zip(*prompts)]
-        shared = [*agreed[:-1], False].index(False) if self.base.fast_path and len(prompts) > 1 else 0
-        tokens = upload(torch.tensor([prompt + [0] * (longest - len(prompt)) for prompt in prompts]), device)
-        self.tokens[rows, :longest], self.lengths[rows] = tokens, upload(lengths, device)
-
-        slots = torch.arange(longest + self.longest, device=device)
+        rows, longest, padded = queue[: len(prompts)], max(map(len, prompts)), len(set(map(len, prompts))) > 1
+        slots = torch.arange(cache.capacity, device=self.base.device)
         shifted = torch.where(slots < shared, slots, slots - (longest - self.lengths[rows])[:, None])
-        real = (slots < shared) | (shifted >= shared)
-        for start, stop, count in (0, shared, 1), (shared, longest, len(prompts)):
-            size = max(PREFILL_TOKENS // count, 1)
+        real = (slots < shared) | ((shifted >= shared) & (slots < longest))
+        for start, stop, distinct, served in (0, shared, 1, queue), (shared, longest, len(prompts), rows):
+            size = max(PREFILL_TOKENS // distinct, 1)
             for new in (slice(at, min(at + size, stop)) for at in range(start, stop, size)):
-                positions, keys = shifted[:count, new].clamp(min=0), slots[: new.stop]
-                visible = (slots[new, None] >= keys) & real[:count, None, : new.stop]
+                positions, keys = shifted[:distinct, new].clamp(min=0), slots[: new.stop]
+                visible = (slots[new, None] >= keys) & real[:distinct, None, : new.stop]
                 if self.base.fast_path:  # padding sees itself, since a query that sees nothing can give NaN
                     visible |= slots[new, None] == keys
-                plain = new.start == 0 and (count == 1 or bool((lengths == longest).all()))
-                fed = tokens[:count].gather(1, positions)
-                hidden = self._pass(rows, fed, positions, real[:count, new], None if plain else visible, cache)
+                plain = new.start == 0 and (distinct == 1 or not padded)
+                fed = self.tokens[rows[:distinct]].gather(1, positions)
+                hidden = self._pass(served, fed, positions, real[:distinct, new], None if plain else visible, cache)
             if start < stop == shared:
                 cache.repeat(len(prompts))
-        return None if bool((lengths == longest).all()) else real, hidden
+        return real, hidden
 
     def _pass(
         self, rows: Tensor, tokens: Tensor, positions: Tensor, real: Tensor, visible: Tensor | None, cache: KVCache

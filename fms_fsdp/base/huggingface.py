@@ -16,6 +16,7 @@ from fms_fsdp.base.kernels import GROUPED_ATTENTION, Packing, can_pack, packed_l
 from fms_fsdp.base.model import BaseModel, Layout
 from fms_fsdp.base.model_parts import blocks_of, decoder_of, head_of
 from fms_fsdp.base.pretrained import find_end_tokens
+from fms_fsdp.cpu.attention import has_attention_kernel
 from fms_fsdp.mesh import World, fast_dtype
 
 
@@ -75,6 +76,7 @@ class TransformersModel(BaseModel):
             and not getattr(self.config, "attn_logit_softcapping", None)
         )
         self.config._attn_implementation = GROUPED_ATTENTION if self._grouped else self._stock_attention
+        self.skips_hidden_slots = self._grouped and has_attention_kernel(self.config, self.embedding)
         packed = packs(layout, self.embedding.dtype)
         self._packing = Packing(self.decoder if packed else nn.Identity())
         self._products: Callable[[Tensor], Tensor] = (

@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from fms_fsdp.base.batch_attention import attend_in_place, is_laid_out
 from fms_fsdp.base.flash import PackedRows
-from fms_fsdp.base.panels import PanelLinear, suits_panels
+from fms_fsdp.cpu.attention import attend, suits_attention
+from fms_fsdp.cpu.panels import PanelLinear, suits_panels
 
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.
@@ -35,6 +36,9 @@ def grouped_attention(
     if packed_rows is not None:
         query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
         return packed_rows.attend(query, key, value, scaling or size**-0.5, sliding_window)[0], None
+    if suits_attention(query, key, value, attention_mask):
+        assert attention_mask is not None
+        return attend(query, key, value, attention_mask, scaling or size**-0.5), None
     groups = heads // key.shape[1]
     if queries > 1 and (attention_mask is None or queries > FEW_QUERIES):
         if groups > 1:  # CUDA's fused kernels take either a mask or grouped heads

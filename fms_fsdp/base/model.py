@@ -11,17 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fms_fsdp.base import graphs
 from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.experts import active_parameters
 from fms_fsdp.base.flash import PackedRows, sample_rows, suits_flash
 from fms_fsdp.base.footprint import CACHE_BUCKET, Footprint, rows_per_read
+from fms_fsdp.base.graphs import MOST_TOKENS, CpuGraphs, CudaGraphs, Graphs, forbidding_waits
 from fms_fsdp.base.taps import Tap, tapping
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
+from fms_fsdp.cpu.attention import BLOCK
 from fms_fsdp.devices import upload
 from fms_fsdp.fast_paths import agrees
 from fms_fsdp.mesh import World
+
+# Slots that hold most answers with their prompts, so that one cache and its captured passes serve them all.
+ROOMY_CACHE = 1024
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class BaseModel(BaseDescription, ABC):
     fast_path: bool = True
     # Rejected drafts can be taken back out of its cache.
     rolls_back: bool = True
+    # Its attention runs on our CPU kernel.
+    skips_hidden_slots: bool = False
     _spare_cache: KVCache | None = None
 
     @abstractmethod
@@ -59,6 +65,9 @@ class BaseModel(BaseDescription, ABC):
 
     def new_cache(self, capacity: int, rows: int = 1) -> KVCache:
         """A few rows' cache is soon read, so it takes larger buckets, which makes for fewer shapes."""
+        if self.skips_hidden_slots:  # then an empty slot costs nothing but its memory
+            slots = -(-max(capacity, min(ROOMY_CACHE, self.context_length) * (rows == 1)) // BLOCK) * BLOCK
+            return KVCache(slots, slots)
         bucket = CACHE_BUCKET[self.device.type]
         return KVCache(capacity, 2 * bucket if rows < 8 and bucket > 1 else bucket)
 
@@ -123,12 +132,12 @@ class BaseModel(BaseDescription, ABC):
         if cache is None:
             return self._tapped(None, layers, tokens, positions, visible)
         assert not isinstance(visible, PackedRows)
-        captures = cache.length and tokens.shape[1] <= graphs.MOST_TOKENS
-        return self._cached_pass(self._graphs if captures else None, cache, layers, tokens, positions, visible)
+        captures = cache.length and tokens.shape[1] <= MOST_TOKENS
+        return self._cached_pass(self.graphs if captures else None, cache, layers, tokens, positions, visible)
 
     def _cached_pass(
         self,
-        replaying: graphs.Graphs | None,
+        replaying: Graphs | None,
         cache: KVCache,
         layers: tuple[int, ...],
         tokens: Tensor,
@@ -188,21 +197,26 @@ class BaseModel(BaseDescription, ABC):
         return agrees("Flash attention in the base model", lambda: read(rows), lambda: read(rows.mask))
 
     @cached_property
-    def _graphs(self) -> graphs.Graphs | None:
-        """Checked on tokens and slots other than those of the captured pass."""
-        if self.device.type != "cuda" or self.layout.lockstep or self.layout.offloaded or not self.fast_path:
+    def graphs(self) -> Graphs | None:
+        """What captures its passes, if anything. Checked on tokens and slots other than those of the captured pass."""
+        if self.layout.lockstep or self.layout.offloaded or not self.fast_path:
             return None
-        replaying = graphs.Graphs()
-        tokens = upload(torch.randint(len(self.embedding), (4, 2, 1), generator=torch.Generator()), self.device)
+        cuda = self.device.type == "cuda"
+        if not (cuda or (self.skips_hidden_slots and self.embedding.dtype == torch.float32)):
+            return None
+        replaying = CudaGraphs() if cuda else CpuGraphs()
+        shape = replaying.plain_runs + 3, 2, 1
+        tokens = upload(torch.randint(len(self.embedding), shape, generator=torch.Generator()), self.device)
 
-        def decode(how: graphs.Graphs | None) -> list[Tensor]:
-            cache, positions = self.new_cache(len(tokens)), torch.zeros_like(tokens[0])
+        def decode(how: Graphs | None) -> list[Tensor]:
+            cache, positions = self.new_cache(len(tokens), 2), torch.zeros_like(tokens[0])
             return [
                 self._cached_pass(how, cache, (), new, positions + at, None)[FINAL] for at, new in enumerate(tokens)
             ]
 
-        fast = graphs.forbidding_waits()(partial(decode, replaying))
-        return replaying if agrees(graphs.NAME, fast, partial(decode, None)) else None
+        fast = partial(decode, replaying)
+        checked = agrees(replaying.name, forbidding_waits()(fast) if cuda else fast, partial(decode, None))
+        return replaying if checked and not replaying.failed else None
 
 
 def _over_span(visible: Tensor | None, cache: KVCache) -> Tensor | None:
@@ -211,4 +225,4 @@ def _over_span(visible: Tensor | None, cache: KVCache) -> Tensor | None:
         return visible
     if visible is None:
         return (torch.arange(cache.span, device=cache.slots.device) <= cache.slots[:, None])[None]
-    return F.pad(visible, (0, cache.span - cache.length))
+    return F.pad(visible, (0, cache.span - visible.shape[2]))

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fms_fsdp.data.chat_options import chat_options
-from fms_fsdp.data.examples import BadRow, Chat, Message, is_trained
-from fms_fsdp.data.renderer import QUESTION, USER, Renderer
+from fms_fsdp.data.examples import BadRow, Chat, Message, answer, is_trained
+from fms_fsdp.data.renderer import ANSWER, QUESTION, USER, Renderer
 from fms_fsdp.data.turns import TurnFormat
 from fms_fsdp.errors import UserError
 
@@ -67,13 +67,24 @@ class Template:
         text = renderer.render(renderer.repaired(chat.messages), chat.tools, cue=True)
         return self._tokenizer.encode(text, add_special_tokens=renderer.plain, verbose=False)
 
-    def around_question(self) -> tuple[str, str]:
+    def around_question(self, system: str | None = None, tools: list[Any] | None = None) -> tuple[str, str]:
         """The prompt for a chat of one question: its text before the question, and after."""
-        renderer, _ = self._format(Chat([]))
-        before, *after = renderer.render(renderer.repaired([USER]), None, cue=True).split(QUESTION)
+        renderer, _ = self._format(Chat([], tools))
+        messages = [{"role": "system", "content": system}, USER] if system else [USER]
+        before, *after = renderer.render(renderer.repaired(messages), tools, cue=True).split(QUESTION)
         if len(after) != 1:
             raise BadRow("is not shown once by the model's chat template")
         return before, after[0]
+
+    def around_follow_up(self) -> tuple[str, str] | None:
+        """The text between an answer and the next question, and after that. None if the template rewrites answers."""
+        renderer, turns = self._format(Chat([]))
+        start, text = (
+            QUESTION.join(self.around_question()) + ANSWER,
+            renderer.probe(USER, answer(ANSWER), USER, cue=True),
+        )
+        before, found, after = text.removeprefix(start).partition(QUESTION)
+        return (before, after) if found and text.startswith(start) and not (turns.reasons or renderer.plain) else None
 
     def renderings(self, chat: Chat) -> list[Rendering]:
         """One for the whole chat, or several where the template renders a turn differently once it is history."""

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import torch
 
+from bench.llama_cpp import llama_cpp
 from bench.plain import continue_texts
 from bench.scoring import NEW_TOKENS, Decoder, ours, race
 from bench.setting import Setting
-from fms_fsdp.metrics import seconds_for
+from fms_fsdp.base.model import BaseModel
+from fms_fsdp.cpu.recording import Recording
+from fms_fsdp.metrics import now, seconds_for
 from speculator.decoding.costs import measure_costs
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
@@ -45,16 +49,33 @@ def plain_decoding(setting: Setting) -> dict[str, Any]:
         "tokens_per_second": rates,
         "speed_ratio": rates["ours"] / rates["transformers"],
         "share_of_copy_bandwidth": rates["ours"] * weights / bandwidth,
+        **({"share_outside_linear_layers": _share_outside_linear_layers(base)} if base.device.type == "cpu" else {}),
     }
+
+
+@torch.inference_mode()
+def _share_outside_linear_layers(base: BaseModel) -> float:
+    """Of a whole step of plain decoding. The linear layers alone are timed between the steps, with no Python."""
+    layers = [layer for block in base.blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
+    inputs = [base.embedding.new_ones(1, layer.in_features) for layer in layers]
+    linear, seconds = Recording(), []
+    linear.record(lambda: [*(layer(values) for layer, values in zip(layers, inputs)), base.logits(base.embedding[:1])])
+    start = now(base.device)
+    for _ in decode(base, Strategy(), list(range(100, 164)), Sampling(NEW_TOKENS)):
+        middle = now(base.device)
+        linear.replay()
+        seconds.append((middle - start, (start := now(base.device)) - middle))
+    return median(1 - alone / step for step, alone in seconds)
 
 
 def decoding(
     setting: Setting,
     speculator_path: str,
     assistant: str | None = None,
-    every: Sequence[int] = (1, 10, 10),
+    every: Sequence[int] = (1, 10, 10, 4),
+    llama_server: str | None = None,
 ) -> dict[str, Any]:
-    """`every` thins the prompts: for our figures, for an untrained drafter's, and for the race with transformers."""
+    """`every` thins the prompts: for our figures, an untrained drafter's, and the two races with peers."""
     base, stock = setting.decoding_base, setting.decoding_stock
     strategy = speculative_strategy(base, find_speculator(speculator_path, base).drafter)
     result = evaluate(base, strategy, setting.prompts[:: every[0]], Sampling(NEW_TOKENS))
@@ -78,6 +99,10 @@ def decoding(
     }
     if assistant:
         peers["assistant_model"] = peer(assistant_model=setting.load(assistant, stock.dtype))
+    if llama_server:
+        with llama_cpp(setting, llama_server) as server:
+            raced = race(base, {"ours": peers["ours"], "llama.cpp": server.decode}, setting.prompt_tokens[:: every[3]])
+        result["llama.cpp"] = {**raced, "speed_ratio": raced["ours"]["speedup"] / raced["llama.cpp"]["speedup"]}
     return {
         **result,
         "costs": strategy.costs,

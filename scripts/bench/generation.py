@@ -1,11 +1,12 @@
-"""Writing a corpus: our loop against transformers' batched `generate`, and against the machine's matmul speed."""
+"""Writing a corpus: our loop against batched `generate` and llama.cpp, and against the machine's matmul speed."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bench.plain import run_requests
+from bench.llama_cpp import llama_cpp
+from bench.plain import run_requests, two_turns
 from bench.setting import Setting
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.trace import FINAL
@@ -13,31 +14,38 @@ from fms_fsdp.metrics import now, peak_flops
 from speculator.training.corpus_prompts import TOP_K, CorpusPrompts
 
 STOCK_BATCHES = {"cpu": (64, 128, 256), "cuda": (128, 256)}
+LLAMA_CPP_SLOTS = 32
 
 
-def generation(setting: Setting, stock_batches: Sequence[int] = ()) -> dict[str, Any]:
-    """Sampled tokens a second, over one whole batch of the corpus's requests. Ours also keeps the hidden states."""
+def generation(
+    setting: Setting, stock_batches: Sequence[int] | None = None, llama_server: str | None = None
+) -> dict[str, Any]:
+    """Training targets a second, over one whole shard of the corpus. Ours also keeps the hidden states."""
     base, config = setting.base, setting.config()
-    stock_batches = stock_batches or STOCK_BATCHES[base.device.type]
-    requests = [_request(setting, row) for row in range(max(config.generation_batch_size, *stock_batches))]
-    warm_up = [Request([Turn([1, 2], 2)], [row]) for row in range(2)]
+    stock_batches = STOCK_BATCHES[base.device.type] if stock_batches is None else stock_batches
+    requests = [_request(setting, row) for row in range(max([config.generation_batch_size, *stock_batches]))]
+    shard, warm_up = requests[: config.generation_batch_size], [Request([Turn([1, 2], 2)], [row]) for row in range(2)]
     generate(base, warm_up)
     run_requests(setting.stock, warm_up, TOP_K)
 
     start = now(base.device)
-    sampled = int(generate(base, requests[: config.generation_batch_size], [FINAL], TOP_K).mask.sum())
-    ours, stock = sampled / (now(base.device) - start), {}
-    for batch in stock_batches:
-        start = now(base.device)
-        tokens = sum(map(len, run_requests(setting.stock, requests[:batch], TOP_K)))
-        given = sum(len(turn.given) for request in requests[:batch] for turn in request.turns)
-        stock[batch] = (tokens - given) / (now(base.device) - start)
+    ours = int(generate(base, shard, [FINAL], TOP_K).mask.sum()) / (now(base.device) - start)
+    peers: dict[str, float] = {}
+    for batch in stock_batches:  # its figure also counts the questions
+        alike, start = [two_turns(request, config.answer_length) for request in requests[:batch]], now(base.device)
+        tokens = sum(map(len, run_requests(setting.stock, alike, TOP_K)))
+        given = sum(len(turn.given) for request in alike for turn in request.turns)
+        peers[f"transformers, {batch} rows"] = (tokens - given) / (now(base.device) - start)
+    if llama_server:
+        longest = max(len(request.prompt) + request.most_new_tokens for request in shard)
+        with llama_cpp(setting, llama_server, LLAMA_CPP_SLOTS, longest) as peer:
+            start = now(base.device)
+            peers["llama.cpp"] = peer.count_targets(shard[: 2 * peer.slots], TOP_K) / (now(base.device) - start)
     weights = base.head.weight.numel() + sum(p.numel() for block in base.blocks for p in block.parameters())
     limit = peak_flops(base.device, base.embedding.dtype) / (2 * weights)
     return {
-        "tokens_per_second": ours,
-        "transformers_by_batch": stock,
-        "speed_ratio": ours / max(stock.values()),
+        "tokens_per_second": {"ours": ours, **peers},
+        "speed_ratio": ours / max(peers.values()) if peers else None,
         "share_of_matmul_limit": ours / limit,
     }
 
@@ -45,6 +53,5 @@ def generation(setting: Setting, stock_batches: Sequence[int] = ()) -> dict[str,
 def _request(setting: Setting, row: int) -> Request:
     if setting.tokenizer:
         return CorpusPrompts(setting.base, setting.config().answer_length, 0).request(0, row)
-    return Request(
-        [Turn(np.random.default_rng(row).integers(setting.base.config.vocab_size, size=64).tolist(), 256)], [row]
-    )
+    prompt = np.random.default_rng(row).integers(setting.base.config.vocab_size, size=64).tolist()
+    return Request([Turn(prompt, setting.config().answer_length)], [row])

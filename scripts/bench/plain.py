@@ -4,6 +4,7 @@ import itertools
 import random
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,15 @@ def continue_texts(model: Any, texts: Sequence[Sequence[int]], limit: int, **sam
     ends, added = find_end_tokens(model.generation_config, None), output[:, longest:].tolist()
     counts = (next((count for count, token in enumerate(new, 1) if token in ends), None) for new in added)
     return [[*text, *new[:count]] for text, new, count in zip(texts, added, counts)]
+
+
+def two_turns(request: Request, answer_length: int) -> Request:
+    """Its question and first answer, at the limits and temperatures that `run_requests` needs all rows to share."""
+    if len(request.turns) == 1:
+        return request
+    question, answer = request.turns[:2]
+    turns = replace(question, limit=answer_length // 4), replace(answer, limit=answer_length, temperature=0.6)
+    return Request(turns, request.seed)
 
 
 def run_requests(model: Any, requests: Sequence[Request], top_k: int) -> list[list[int]]:

@@ -13,6 +13,7 @@ from fms_fsdp.metrics import now
 from speculator.decoding.decoder import Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
 from speculator.drafters.interface import Drafter
+from speculator.evaluation.answers import WARM_UP_TOKENS
 from speculator.training.objective import Objective, ObjectiveOptions, align, chain_passes
 
 NEW_TOKENS, BATCH = 128, 40
@@ -59,7 +60,7 @@ def race(
     """Each decoder against our plain loop, in turn on each prompt. For ours, a seed gives one text with any draft."""
     decoders, sampling = {"plain": ours(base, Strategy()), **decoders}, Sampling(NEW_TOKENS, temperature)
     for decoder in decoders.values():
-        decoder(prompts[0], replace(sampling, max_new_tokens=4))
+        decoder(prompts[0], replace(sampling, max_new_tokens=WARM_UP_TOKENS))
     seconds: dict[str, list[float]] = {name: [] for name in decoders}
     wrong: Counter[str] = Counter()
     for seed, prompt in enumerate(prompts):
@@ -67,7 +68,7 @@ def race(
         for name, decoder in decoders.items():
             start = now(base.device)
             texts[name] = decoder(prompt, replace(sampling, seed=seed))
-            seconds[name].append(now(base.device) - start)
+            seconds[name].append((now(base.device) - start) * len(texts["plain"]) / len(texts[name]))
             wrong[name] += texts[name] != texts["plain"]
     plain = seconds.pop("plain")
     return {

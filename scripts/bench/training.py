@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import speculator
-from bench.plain import DEPTH, PlainRecipe, packed_rows, write_corpus
+from bench.plain import DEPTH, PlainRecipe, packed_rows, two_turns, write_corpus
 from bench.scoring import answers, predicted_chain
 from bench.setting import Setting
 from fms_fsdp.schedule import rate_factor
@@ -85,7 +85,7 @@ def _plain(setting: Setting, minutes: float, rate: float, chain: Callable[[Draft
 def _corpus(setting: Setting, minutes: float) -> dict[str, Any]:
     torch.manual_seed(0)
     prompts, start = CorpusPrompts(setting.base, setting.config().answer_length, 0), time.perf_counter()
-    requests = (prompts.request(0, row) for row in itertools.count())
+    requests = (two_turns(prompts.request(0, row), prompts.answer_length) for row in itertools.count())
     documents = write_corpus(setting.stock, requests, GENERATION_BATCH, TOP_K, minutes * 60 * CORPUS_SHARE)
     return {"seconds": time.perf_counter() - start, "documents": documents}
 

@@ -80,7 +80,7 @@ def speculative_strategy(
     """The drafter together with lookup, in a tree of the given size or of whatever size pays here."""
     if tree_size is None and not base.rolls_back:  # then no pass can be timed
         tree_size = draft_tokens or drafter.shape.depth
-    costs = measure_costs(base) if tree_size is None else [1.0] * (tree_size + 1)
+    costs = measure_costs(base, drafter.taps) if tree_size is None else [1.0] * (tree_size + 1)
     return Strategy(FrozenDrafter(drafter, base, draft_tokens), lookup=True, costs=costs, branches=base.fast_path)
 
 

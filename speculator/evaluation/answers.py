@@ -18,6 +18,7 @@ Question = tuple[list[int], Sampling]
 PlainDecoder = Callable[[list[int], Sampling], Any]
 # Both plain decoders are timed on this many prompts. One that is then this much slower is not timed further.
 RACE_PROMPTS, CLEARLY_SLOWER = 4, 1.15
+WARM_UP_TOKENS = 8  # enough for the plain pass to be captured
 UNTIMED_ROWS, UNTIMED_TOKENS = 32, 32768
 # Two logits tie if they differ by at most this many times their dtype's relative precision.
 TIE = 2
@@ -45,7 +46,7 @@ def timed_answers(base: BaseModel, strategy: Strategy, questions: list[Question]
         ),
     }
     first, sampling = questions[0]
-    warm_up = replace(sampling, max_new_tokens=min(4, sampling.max_new_tokens))
+    warm_up = replace(sampling, max_new_tokens=min(WARM_UP_TOKENS, sampling.max_new_tokens))
     plain = {name: decoder for name, decoder in plain.items() if decoder(first, warm_up)}
     list(decode(base, strategy, first, warm_up))
 

@@ -38,6 +38,11 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
     answer_length: int | None = option(
         None, "Most tokens in an answer that the base model writes. Unset: 12 times more if it reasons first.", low=4
     )
+    answer_temperature: float | None = option(
+        None,
+        "Temperature of those answers: the one that you serve at. Unset: 0 and 0.7, or 0.6 with --regenerate.",
+        low=0,
+    )
     corpus_tokens: int | None = option(
         None, "Size of the corpus that the model writes when there is no data. More extends a finished run.", low=1
     )

@@ -2,17 +2,19 @@
 
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.data.dialogues import Answerer
-from speculator.training.corpus_prompts import ANSWER_TEMPERATURE, TOP_K
+from speculator.training.corpus_prompts import TOP_K
 from speculator.training.runner import Runner
 
+# Close to what the model says when it is served.
+TEMPERATURE = 0.6
 
-def answerer(runner: Runner, context_length: int, length: int, seed: int) -> Answerer:
+
+def answerer(runner: Runner, context_length: int, length: int, seed: int, temperature: float | None = None) -> Answerer:
     """A function from prompts, and the number of the first, to answers."""
+    temperature = TEMPERATURE if temperature is None else temperature
 
     def answer(prompts: list[list[int]], first: int) -> list[list[int]]:
-        turns = [
-            Turn(prompt, max(min(length, context_length - len(prompt)), 1), ANSWER_TEMPERATURE) for prompt in prompts
-        ]
+        turns = [Turn(prompt, max(min(length, context_length - len(prompt)), 1), temperature) for prompt in prompts]
         requests = [Request([turn], [seed, 3, number]) for number, turn in enumerate(turns, first)]
         trace = runner.generate(requests, (), TOP_K)
         return [tokens[mask].tolist() for tokens, mask in zip(trace.tokens, trace.mask)]

@@ -33,7 +33,7 @@ from speculator.drafters import FAMILIES
 from speculator.drafters.interface import Drafter, Entries
 from speculator.settings.train_settings import TrainConfig
 from speculator.training import sizing
-from speculator.training.corpus_prompts import LONGEST_QUESTION
+from speculator.training.corpus_prompts import latest_answer
 from speculator.training.drafter_flags import new_shape
 from speculator.training.losses import WHOLE_TEACHER
 from speculator.training.objective import chunk_rows
@@ -106,7 +106,7 @@ class Estimate:
         if config.use_dummy_dataset:
             return Lengths(0)
         if not config.data_path:
-            return Lengths(TEMPLATE_TOKENS + min(config.answer_length // 4, LONGEST_QUESTION))
+            return Lengths(TEMPLATE_TOKENS + latest_answer(config.answer_length))
         if not Path(config.data_path).expanduser().exists():
             return Lengths(longest_unanswered=config.regenerate * LONGEST_PROMPT)
         tokenizer = load_tokenizer(config.tokenizer_path or config.base_name(), config.trust_remote_code)

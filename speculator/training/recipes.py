@@ -21,7 +21,7 @@ DEVICE_DEFAULTS: dict[str, dict[str, int]] = {
         "seq_length": 256,
         "batch_size": 4,
         "draft_vocab_size": 4096,
-        "answer_length": 160,
+        "answer_length": 192,
         "generation_batch_size": 192,
         "stage2_batch_size": 16,
         "stage2_prompt_length": 16,

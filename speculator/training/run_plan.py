@@ -28,7 +28,7 @@ DECIDE_THE_WEIGHTS = (
     *("num_steps", "stage2_start_step", "stage2_share", "corpus_tokens", "answer_length", "replay_tokens"),
     *("seq_length", "global_batch_size", "stage2_batch_size", "stage2_prompt_length", "stage2_seq_length"),
     *("validation_share", "learning_rate", "grad_clip_thresh", "loss", "teacher_temperature", "depth_decay", "seed"),
-    *("batch_size", "generation_batch_size", "param_dtype", "mixed_precision", "init_from"),
+    *("batch_size", "generation_batch_size", "answer_temperature", "param_dtype", "mixed_precision", "init_from"),
 )
 
 

@@ -108,6 +108,8 @@ class LocalRunner:
             largest(model.logits(states[FINAL])[:, 0], top_k)
             cache.keep_slots(half, [])
 
+        for _ in range(model.graphs.plain_runs if model.graphs else 0):
+            one_token()
         return rows * layout.world.size / layout.tp_size / seconds_for(one_token, layout.world, 5)
 
     @property

@@ -53,13 +53,15 @@ class TrainingData:
         if not config.data_path:
             CorpusWriter(self.store, self.layers).write(self.folder.corpus)
             return self._open(DataOptions(str(self.folder.corpus), validation_share=config.validation_share))
+        temperature = config.answer_temperature
         options = ensure_shards(
             subset(config, DataOptions),
             self.folder.prepared,
             self.base.tokenizer,
             regenerate=config.regenerate,
-            answer=answerer(self.runner, self.base.context_length, config.answer_length, config.seed),
-            answerer_identity=f"{self.base.fingerprint} {config.answer_length} {config.seed}",
+            answer=answerer(self.runner, self.base.context_length, config.answer_length, config.seed, temperature),
+            answerer_identity=f"{self.base.fingerprint} {config.answer_length} {config.seed}"
+            + f" {temperature}" * (temperature is not None),
             context_length=self.base.context_length,
             world=self.world,
         )

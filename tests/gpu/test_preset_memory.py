@@ -150,7 +150,7 @@ def spare_the_arithmetic(base):
         seen.add(key)
         return run(cache, layers, tokens, *rest)
 
-    base._tapped, base._graphs, base._reads_by_flash = once, None, True
+    base._tapped, base.graphs, base._reads_by_flash = once, None, True
     patch("speculator.drafters.attention._flash_agrees").start()
 
 

@@ -4,24 +4,14 @@
  * to the time of that reading. Here the weights are one stream, fetched well ahead, and the arithmetic of several rows
  * hides behind it. A row's result does not depend on the rows beside it.
  */
-#include <stdint.h>
+#include "vectors.h"
 
 /* A tile's sums, two vectors for each row, must stay in the registers. */
-#ifdef __AVX512F__
-enum { LANES = 16, TILE_ROWS = 12 };
-#else
-enum { LANES = 8, TILE_ROWS = 6 };
-#endif
+enum { TILE_ROWS = LANES == 16 ? 12 : 6 };
 /* A block of rows stays in the second-level cache while all panels pass over it. */
 enum { BLOCK_ROWS = 96, BYTES_AHEAD = 4096 };
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t pairs __attribute__((vector_size(4 * LANES), aligned(4)));
-
-const int panel_width = 2 * LANES;
-
-static inline __attribute__((always_inline)) void
-tile(int rows, const float *values, const pairs *panel, float *products, int64_t inputs, int64_t outputs)
+INLINE void tile(int rows, const float *values, const words *panel, float *products, int64_t inputs, int64_t outputs)
 {
     floats first[TILE_ROWS] = {0}, second[TILE_ROWS] = {0};
     for (int64_t input = 0; input < inputs; input++) {
@@ -45,14 +35,25 @@ tile(int rows, const float *values, const pairs *panel, float *products, int64_t
 #define TILE_OF(count) \
     if (count <= TILE_ROWS && end - start == count) \
         tile(count, values + start * inputs, panels + panel * inputs, \
-             products + start * outputs + panel * panel_width, inputs, outputs);
+             products + start * outputs + panel * 2 * LANES, inputs, outputs);
 
-void multiply(const float *values, const pairs *panels, float *products, int64_t rows, int64_t inputs, int64_t outputs)
+struct product {
+    const float *values;
+    const words *panels;
+    float *products;
+    int64_t rows, inputs, outputs;
+};
+
+void multiply(const struct product *call)
 {
+    const float *values = call->values;
+    const words *panels = call->panels;
+    float *products = call->products;
+    int64_t rows = call->rows, inputs = call->inputs, outputs = call->outputs;
     int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, block_tiles = BLOCK_ROWS / TILE_ROWS;
 #pragma omp parallel for collapse(2) schedule(static)
     for (int64_t block = 0; block < tiles; block += block_tiles)
-        for (int64_t panel = 0; panel < outputs / panel_width; panel++)
+        for (int64_t panel = 0; panel < outputs / (2 * LANES); panel++)
             for (int64_t number = block; number < tiles && number < block + block_tiles; number++) {
                 int64_t start = number * rows / tiles, end = (number + 1) * rows / tiles;
                 TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)

@@ -1,0 +1,55 @@
+"""Attention to a static cache, on the kernel in attention.c."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fms_fsdp.cpu import library
+
+CACHE_DTYPES = torch.float32, torch.bfloat16
+# Slots and head widths come in multiples of this, which is a whole number of vectors on every processor.
+BLOCK = 16
+
+
+def has_attention_kernel(config: Any, embedding: Tensor) -> bool:
+    """Whether `suits_attention` will hold for this model, on a cache of whole blocks."""
+    width = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
+    return bool(library.KERNELS) and embedding.is_cpu and embedding.dtype in CACHE_DTYPES and width % BLOCK == 0
+
+
+def suits_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> bool:
+    if not (library.KERNELS and query.is_cpu and mask is not None and mask.is_floating_point()):
+        return False
+    rows, _, tokens, _ = query.shape
+    return (
+        mask.shape in ((count, 1, tokens, keys.shape[2]) for count in (1, rows))
+        and keys.dtype == values.dtype in CACHE_DTYPES
+        and query.stride(3) == mask.stride(3) == 1
+        and all(
+            x.stride()[2:] == (x.shape[3], 1) and x.shape[2] % BLOCK == x.shape[3] % BLOCK == 0 for x in (keys, values)
+        )
+    )
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """[rows, tokens, heads, width], from tensors that are [rows, heads, tokens or slots, width]."""
+    (rows, heads, tokens, _), (_, key_heads, slots, key_width) = query.shape, keys.shape
+    query, mask = query.float(), mask.float()
+    result = query.new_empty(rows, tokens, heads, values.shape[3])
+    library.call(
+        "attend",
+        *(query, *query.stride()[:3]),
+        *(keys, *keys.stride()[:2]),
+        *(values, *values.stride()[:2]),
+        *(mask, mask.stride(0) * (len(mask) > 1), mask.stride(2)),
+        *(_number(scale), result),
+        *(rows, key_heads, heads // key_heads, tokens, slots, key_width, values.shape[3], keys.element_size()),
+    )
+    return result.to(values.dtype)
+
+
+@functools.cache
+def _number(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")

@@ -1,0 +1,59 @@
+"""torch's small operations as calls of the kernels in elementwise.c."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fms_fsdp.cpu.library import Argument
+
+aten = torch.ops.aten
+Call = tuple[str, *tuple[Argument, ...]]
+DIMENSIONS = 4
+COPIES = aten.clone.default, aten._to_copy.default
+UNARY = {aten.rsqrt.default: "rsqrt", aten.silu.default: "silu"}
+BINARY = {aten.add.Tensor: "add", aten.add_.Tensor: "add", aten.mul.Tensor: "mul"}
+
+
+def calls_for(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Call] | None:
+    """Those that write the operation's `result`. None if it is not one of ours."""
+    if not (isinstance(result, Tensor) and _suits(result)):
+        return None
+    if operation is aten.cat.default and all(map(_suits, args[0])):
+        dim = args[1] if len(args) > 1 else 0
+        places = result.split([part.shape[dim] for part in args[0]], dim)
+        return [_elementwise("copy", place, part, part) for place, part in zip(places, args[0])]
+    if not (args and isinstance(first := args[0], Tensor) and _suits(first)):
+        return None
+    if operation in COPIES or operation in UNARY:
+        return [_elementwise(UNARY.get(operation, "copy"), result, first, first)]
+    if operation is aten.neg.default:
+        return [_elementwise("mul", result, first, torch.tensor(-1.0))]
+    if operation is aten.pow.Tensor_Scalar and args[1] == 2:
+        return [_elementwise("mul", result, first, first)]
+    if operation in BINARY and not kwargs:
+        second = args[1] if isinstance(args[1], Tensor) else torch.tensor(float(args[1]))
+        return [_elementwise(BINARY[operation], result, first, second)] if _suits(second) else None
+    if operation is aten.mean.dim and args[1:] == ([-1], True) and first.stride(-1):
+        return [_call("mean", [result.expand_as(first), first, first])]
+    if operation is aten.index_copy_.default and args[1] == 2 and first.ndim == DIMENSIONS:
+        index, source = args[2:]
+        if _suits(source) and index.is_contiguous():
+            return [(*_call("scatter", [first, source, source]), index)]
+    return None
+
+
+def _suits(tensor: Tensor) -> bool:
+    plain = tensor.dtype == torch.float32 and tensor.layout == torch.strided
+    return plain and tensor.ndim <= DIMENSIONS and tensor.numel() > 0
+
+
+def _elementwise(kernel: str, result: Tensor, *operands: Tensor) -> Call:
+    """Without dimensions of one, so that the last is long enough for vectors."""
+    return _call(kernel, [tensor.expand_as(result).squeeze() for tensor in (result, *operands)])
+
+
+def _call(kernel: str, tensors: list[Tensor]) -> Call:
+    padding = DIMENSIONS - tensors[-1].ndim
+    operands = (number for tensor in tensors for number in (tensor, *[0] * padding, *tensor.stride()))
+    return kernel, *[1] * padding, *tensors[-1].shape, *operands

@@ -1,0 +1,48 @@
+"""Calling the C kernels, which installing builds where there is a compiler for x86-64."""
+
+import ctypes
+from array import array
+from collections.abc import Callable
+from contextvars import ContextVar
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+Argument = Tensor | int  # a tensor stands for its address
+# A recording listens here, since torch does not see these calls.
+listener: ContextVar[Callable[..., None] | None] = ContextVar("listener", default=None)
+
+
+def load_kernels(instructions: str) -> ctypes.CDLL | None:
+    built = find_spec(f"fms_fsdp.cpu._{instructions.lower()}")
+    return ctypes.CDLL(built.origin) if built else None
+
+
+KERNELS = load_kernels(torch.backends.cpu.get_cpu_capability())
+
+
+def lanes() -> int:
+    """The float32 numbers in a vector."""
+    assert KERNELS is not None
+    return KERNELS.lanes()
+
+
+def call(kernel: str, *arguments: Argument) -> None:
+    if listen := listener.get():
+        listen(kernel, *arguments)
+    run(kernel, array("q", _numbers(arguments)))
+
+
+def run(kernel: str, numbers: "array[int]") -> None:
+    getattr(KERNELS, kernel)(ctypes.c_void_p(numbers.buffer_info()[0]))
+
+
+def encoded(kernel: str, *arguments: Argument) -> list[int]:
+    """A call, as the kernel `replay` reads it."""
+    address = ctypes.cast(getattr(KERNELS, kernel), ctypes.c_void_p).value or 0
+    return [address, len(arguments), *_numbers(arguments)]
+
+
+def _numbers(arguments: tuple[Argument, ...]) -> list[int]:
+    return [value if isinstance(value, int) else value.data_ptr() for value in arguments]

@@ -1,0 +1,43 @@
+/* What the kernels share. Each takes one struct of 64-bit fields, which library.py fills in order. */
+#include <stdint.h>
+
+#ifdef __AVX512F__
+enum { LANES = 16 };
+#else
+enum { LANES = 8 };
+#endif
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE floats all(float value) { return value - (floats){0}; }
+
+INLINE floats where(ints condition, floats yes, floats no)
+{
+    return (floats)((condition & (ints)yes) | (~condition & (ints)no));
+}
+
+INLINE float sum_of(floats values)
+{
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        sum += values[lane];
+    return sum;
+}
+
+/* e^x = 2^n e^r, with r so small that Taylor's series to its seventh power is exact in float32. */
+INLINE floats exponential(floats x)
+{
+    ints vanishes = x < -87.0f;
+    x = where(vanishes, all(0), where(x > 88.0f, all(88), x));
+    floats n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f; /* rounds to a whole number */
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts */
+    floats series = all(1);
+#pragma GCC unroll 7
+    for (int power = 7; power > 0; power--)
+        series = 1 + series * (r * (1.0f / power));
+    return where(vanishes, all(0), series * (floats)((__builtin_convertvector(n, ints) + 127) << 23));
+}
