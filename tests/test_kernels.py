@@ -11,7 +11,7 @@ from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.kernels import packed_linear
 from fms_fsdp.cpu import library, panels
-from fms_fsdp.cpu.attention import attend, suits_attention
+from fms_fsdp.cpu.cache_attention import attend, suits_attention
 from fms_fsdp.cpu.recording import Recording, Unrecordable
 from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import Strategy
@@ -34,19 +34,24 @@ def test_a_packed_linear_map_is_the_plain_one(published):
     torch.testing.assert_close(packed_linear(weight, bias)(values), values @ weight.T + bias)
 
 
-def test_panels_multiply_any_shape_and_a_row_alike_in_any_batch(kernel):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_panels_multiply_any_shape_and_a_row_alike_in_any_batch(kernel, dtype):
+    if dtype == torch.bfloat16 and not panels.has_tiles():
+        pytest.skip("only a processor with AMX has a kernel for bfloat16 rows")
     torch.manual_seed(0)
-    for rows in *range(26), 97, 200:
+    for rows in *range(36), 97, 200:
         inputs, outputs = torch.randint(1, 100, (2,)).tolist()
-        weight, values = torch.randn(inputs, outputs).bfloat16().float().T, torch.randn(inputs, rows).T
-        linear = panels.PanelLinear(weight, None)
-        torch.testing.assert_close(linear(values), (values.double() @ weight.double().T).float(), atol=3e-5, rtol=1e-5)
+        if rows % 2 or dtype == torch.bfloat16:
+            inputs = 4096 if rows == 200 else panels.TILE_INPUTS * (1 + inputs % 4)
+        weight, values = torch.randn(inputs, outputs).bfloat16().to(dtype).T, torch.randn(inputs, rows).to(dtype).T
+        linear, exact = panels.panel_linear(weight, None), values.double() @ weight.double().T
+        torch.testing.assert_close(linear(values), exact.to(dtype), atol=3e-5, rtol=10 * torch.finfo(dtype).eps)
         assert all(torch.equal(linear(row), product) for row, product in zip(values, linear(values)))
 
 
 @pytest.mark.parametrize("values", [torch.ones(2, 7), torch.ones(2, 8).bfloat16(), torch.ones(2, 8, device="meta")])
 def test_panels_refuse_what_they_would_misread(kernel, values):
-    with pytest.raises(ValueError, match="rows of 8 float32"):
+    with pytest.raises(ValueError, match="rows of 8 torch.float32"):
         panels.PanelLinear(torch.ones(4, 8), None)(values)
 
 
@@ -83,7 +88,8 @@ def test_attention_is_the_plain_formula_and_reads_no_hidden_block(kernel, dtype)
 
 
 def small_operations(x, weight, stored, slots):
-    normed = weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
+    wide = x.float()
+    normed = weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)
     turned = torch.cat([-normed[..., 3:], normed[..., :3]], dim=-1).transpose(1, 2)
     stored.index_copy_(2, slots, turned)
     total = turned.mT.contiguous()
@@ -92,12 +98,13 @@ def small_operations(x, weight, stored, slots):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 5), (2, 3, 4, 37), (7, 9, 5, 64)])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_replay_on_new_inputs_gives_what_torch_does(kernel, shape, mode):
+@pytest.mark.parametrize(("mode", "dtype"), [(torch.no_grad, torch.float32), (torch.inference_mode, torch.bfloat16)])
+def test_a_replay_on_new_inputs_gives_what_torch_does(kernel, shape, mode, dtype):
     def inputs(seed):
         torch.manual_seed(seed)
         stored = torch.randn(shape[0], shape[2], 12, shape[3])
-        return torch.randn(shape), torch.randn(shape[3]), stored, torch.randperm(12)[: shape[1]]
+        numbers = torch.randn(shape), torch.randn(shape[3]), stored
+        return *(values.to(dtype) for values in numbers), torch.randperm(12)[: shape[1]]
 
     with mode():
         recording, fixed, new = Recording(), inputs(0), inputs(1)

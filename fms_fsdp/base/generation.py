@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 CHECK_INTERVAL = {"cpu": 1, "cuda": 16}
 # With fewer rows than this, a GPU's pass takes the time to read the weights, and dropping more gains nothing.
 FEWEST_GPU_ROWS = 64
+# A CPU's recorded pass is as quick for each row on this many as on more, and a smaller batch is full for longer.
+MOST_CPU_ROWS, CPU_ROW_STEP = 64, 16
 # A request that takes over a finished row reads its prompt a token at a time, so only this many may be its own.
 LONGEST_REFILL = 48
 
@@ -75,6 +77,11 @@ def generate(
     return generation.trace()
 
 
+def rows_at_once(base: BaseModel, rows: int) -> int:
+    """Of so many that fit, where finished rows are refilled."""
+    return min(rows, MOST_CPU_ROWS) if base.device.type == "cpu" and base.graphs else rows
+
+
 class _Generation:
     """Tokens and states stay on the device until all rows have ended. Only the states of the `own` rows are kept."""
 
@@ -100,7 +107,7 @@ class _Generation:
             size = self.base.footprint.rows_that_fit(len(waiting), length, len(self.states), budget)
             prompts = [self.requests[row].prompt for row in by_length]
             refills = self.base.fast_path and len(prompts[0]) - self._shared(prompts) <= LONGEST_REFILL
-            taken = len(waiting) if refills else size
+            taken, size = (len(waiting), rows_at_once(self.base, size)) if refills else (size, size)
             try:
                 # Long requests start first, so that the batch is full for most of the time.
                 self._run_batch(
@@ -168,7 +175,7 @@ class _Generation:
                     started, last = new.stop, passes + longest - shared + table.finished
                 elif not any(alive):
                     return
-                elif len(kept := _rows_to_keep(alive, base.device)) < len(alive):
+                elif len(kept := _rows_to_keep(alive, base)) < len(alive):
                     cache.keep_rows(kept)
                     kept = upload(kept, base.device)
                     in_table, step, tokens, positions, real = (
@@ -226,13 +233,15 @@ class _Generation:
         return seen[FINAL][:, -1]
 
 
-def _rows_to_keep(alive: list[bool], device: torch.device) -> Tensor:
+def _rows_to_keep(alive: list[bool], base: BaseModel) -> Tensor:
     """The living rows, with the last ones moved into the gaps so that few need copying.
 
-    A GPU's batch only ever halves, so that it has few shapes, and some finished rows stay.
+    Each size of batch is captured anew, so some finished rows stay. A GPU's batch only ever halves.
     """
-    count = len(alive) if device.type == "cuda" and any(alive) else sum(alive)
-    while device.type == "cuda" and count // 2 >= max(sum(alive), FEWEST_GPU_ROWS):
+    count, living = len(alive), sum(alive)
+    if base.device.type == "cpu":
+        count = min(count, living + -living % (CPU_ROW_STEP if base.graphs else 1))
+    while base.device.type == "cuda" and count // 2 >= max(living, FEWEST_GPU_ROWS):
         count //= 2
     movers = (index for index in range(count, len(alive)) if alive[index])
     return torch.tensor([index if alive[index] else next(movers, index) for index in range(count)], dtype=torch.long)

@@ -16,7 +16,7 @@ from fms_fsdp.base.kernels import GROUPED_ATTENTION, Packing, can_pack, packed_l
 from fms_fsdp.base.model import BaseModel, Layout
 from fms_fsdp.base.model_parts import blocks_of, decoder_of, head_of
 from fms_fsdp.base.pretrained import find_end_tokens
-from fms_fsdp.cpu.attention import has_attention_kernel
+from fms_fsdp.cpu.cache_attention import has_attention_kernel
 from fms_fsdp.mesh import World, fast_dtype
 
 

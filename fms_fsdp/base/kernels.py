@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from fms_fsdp.base.batch_attention import attend_in_place, is_laid_out
 from fms_fsdp.base.flash import PackedRows
-from fms_fsdp.cpu.attention import attend, suits_attention
-from fms_fsdp.cpu.panels import PanelLinear, suits_panels
+from fms_fsdp.cpu.cache_attention import attend, suits_attention
+from fms_fsdp.cpu.panels import panel_linear
 
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.
@@ -69,8 +69,8 @@ def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tenso
     draft. Packed once, a few rows cost about as much as one: the time to read the weights.
     """
     weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
-    if suits_panels(weight):
-        return PanelLinear(weight, bias)
+    if own := panel_linear(weight, bias):
+        return own
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
     return lambda values: torch.ops.mkldnn._linear_pointwise.default(values, reordered, bias, "none", [], "")
 

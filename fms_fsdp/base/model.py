@@ -19,7 +19,7 @@ from fms_fsdp.base.footprint import CACHE_BUCKET, Footprint, rows_per_read
 from fms_fsdp.base.graphs import MOST_TOKENS, CpuGraphs, CudaGraphs, Graphs, forbidding_waits
 from fms_fsdp.base.taps import Tap, tapping
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
-from fms_fsdp.cpu.attention import BLOCK
+from fms_fsdp.cpu.cache_attention import BLOCK
 from fms_fsdp.devices import upload
 from fms_fsdp.fast_paths import agrees
 from fms_fsdp.mesh import World
@@ -202,7 +202,7 @@ class BaseModel(BaseDescription, ABC):
         if self.layout.lockstep or self.layout.offloaded or not self.fast_path:
             return None
         cuda = self.device.type == "cuda"
-        if not (cuda or (self.skips_hidden_slots and self.embedding.dtype == torch.float32)):
+        if not (cuda or self.skips_hidden_slots):
             return None
         replaying = CudaGraphs() if cuda else CpuGraphs()
         shape = replaying.plain_runs + 3, 2, 1

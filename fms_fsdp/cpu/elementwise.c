@@ -1,16 +1,17 @@
-/* The small operations between a model's products, on float32 tensors of four dimensions with any strides.
+/* The small operations between a model's products, on float32 or bfloat16 tensors of four dimensions.
  *
  * On one token each is a few dozen instructions, which torch takes microseconds to get to.
  */
 #include <math.h>
+#include <string.h>
 
 #include "vectors.h"
 
 enum { WORTH_THREADS = 16384 }; /* numbers */
 
 struct operand {
-    float *start;
-    int64_t strides[4];
+    char *start;
+    int64_t bytes, strides[4];
 };
 
 struct operation {
@@ -18,30 +19,47 @@ struct operation {
     struct operand result, first, second;
 };
 
-INLINE float *line(const struct operand *operand, int64_t i, int64_t j, int64_t k)
+/* The numbers along the last dimension. */
+struct line {
+    char *start;
+    int64_t bytes, stride;
+};
+
+INLINE struct line line(const struct operand *operand, int64_t i, int64_t j, int64_t k)
 {
-    return operand->start + i * operand->strides[0] + j * operand->strides[1] + k * operand->strides[2];
+    const int64_t *strides = operand->strides, at = i * strides[0] + j * strides[1] + k * strides[2];
+    return (struct line){operand->start + at * operand->bytes, operand->bytes, strides[3]};
 }
 
-INLINE floats load(const float *start, int64_t stride, int64_t count)
+INLINE void copy_number(char *to, const char *from, int64_t bytes)
 {
-    if (stride == 1 && count >= LANES)
-        return *(const floats *)start;
-    if (stride == 0)
-        return all(*start);
-    floats values = {0};
-    for (int lane = 0; lane < LANES && lane < count; lane++)
-        values[lane] = start[lane * stride];
-    return values;
+    bytes == 4 ? memcpy(to, from, 4) : memcpy(to, from, 2);
 }
 
-INLINE void store(float *start, int64_t stride, int64_t count, floats values)
+/* The numbers from `at` on, of `size` in all. */
+INLINE floats load(struct line line, int64_t at, int64_t size)
 {
-    if (stride == 1 && count >= LANES)
-        *(floats *)start = values;
-    else
-        for (int lane = 0; lane < LANES && lane < count; lane++)
-            start[lane * stride] = values[lane];
+    if (line.stride == 1 && at + LANES <= size)
+        return load_vector(line.start, at, line.bytes);
+    if (line.stride == 0) {
+        union { uint32_t bits; float value; } one = {0};
+        copy_number((char *)&one + 4 - line.bytes, line.start, line.bytes);
+        return all(one.value);
+    }
+    char gathered[4 * LANES] = {0};
+    for (int lane = 0; lane < LANES && at + lane < size; lane++)
+        copy_number(gathered + lane * line.bytes, line.start + (at + lane) * line.stride * line.bytes, line.bytes);
+    return load_vector(gathered, 0, line.bytes);
+}
+
+INLINE void store(struct line line, int64_t at, int64_t size, floats values)
+{
+    if (line.stride == 1 && at + LANES <= size)
+        return store_vector(line.start, at, line.bytes, values);
+    char gathered[4 * LANES];
+    store_vector(gathered, 0, line.bytes, values);
+    for (int lane = 0; lane < LANES && at + lane < size; lane++)
+        copy_number(line.start + (at + lane) * line.stride * line.bytes, gathered + lane * line.bytes, line.bytes);
 }
 
 /* Runs `body` on each line along the last dimension. */
@@ -59,14 +77,11 @@ INLINE void store(float *start, int64_t stride, int64_t count, floats values)
             }
 
 INLINE void apply(
-    floats formula(floats, floats), const struct operation *call, float *result, int64_t i, int64_t j, int64_t k)
+    floats formula(floats, floats), const struct operation *call, struct line result, int64_t i, int64_t j, int64_t k)
 {
-    const float *first = line(&call->first, i, j, k), *second = line(&call->second, i, j, k);
-    int64_t size = call->sizes[3], r = call->result.strides[3], f = call->first.strides[3], s = call->second.strides[3];
-    for (int64_t at = 0; at < size; at += LANES) {
-        floats a = load(first + at * f, f, size - at), b = load(second + at * s, s, size - at);
-        store(result + at * r, r, size - at, formula(a, b));
-    }
+    struct line first = line(&call->first, i, j, k), second = line(&call->second, i, j, k);
+    for (int64_t at = 0, size = call->sizes[3]; at < size; at += LANES)
+        store(result, at, size, formula(load(first, at, size), load(second, at, size)));
 }
 
 #define ELEMENTWISE(name, formula) \
@@ -89,19 +104,18 @@ ELEMENTWISE(mul, a * b)
 ELEMENTWISE(rsqrt, 1 / root(a))
 ELEMENTWISE(silu, a / (1 + exponential(-a)))
 
-INLINE float mean_of(const float *values, int64_t stride, int64_t size)
+INLINE floats mean_of(struct line values, int64_t size)
 {
     floats sums = {0};
     for (int64_t at = 0; at < size; at += LANES)
-        sums += load(values + at * stride, stride, size - at);
-    return sum_of(sums) / size;
+        sums += load(values, at, size);
+    return all(sum_of(sums) / size);
 }
 
 /* Over the last dimension, whose stride is not 0. */
 void mean(const struct operation *call)
 {
-    const struct operand *values = &call->first;
-    FOR_LINES(*line(&call->result, i, j, k) = mean_of(line(values, i, j, k), values->strides[3], call->sizes[3]))
+    FOR_LINES(store(line(&call->result, i, j, k), 0, 1, mean_of(line(&call->first, i, j, k), call->sizes[3])))
 }
 
 struct indexed_operation {

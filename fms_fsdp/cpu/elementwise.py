@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fms_fsdp.cpu.library import Argument
+from fms_fsdp.cpu.library import DTYPES, Argument
 
 aten = torch.ops.aten
 Call = tuple[str, *tuple[Argument, ...]]
@@ -44,7 +44,7 @@ def calls_for(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], res
 
 
 def _suits(tensor: Tensor) -> bool:
-    plain = tensor.dtype == torch.float32 and tensor.layout == torch.strided
+    plain = tensor.dtype in DTYPES and tensor.layout == torch.strided
     return plain and tensor.ndim <= DIMENSIONS and tensor.numel() > 0
 
 
@@ -55,5 +55,5 @@ def _elementwise(kernel: str, result: Tensor, *operands: Tensor) -> Call:
 
 def _call(kernel: str, tensors: list[Tensor]) -> Call:
     padding = DIMENSIONS - tensors[-1].ndim
-    operands = (number for tensor in tensors for number in (tensor, *[0] * padding, *tensor.stride()))
+    operands = (number for x in tensors for number in (x, x.element_size(), *[0] * padding, *x.stride()))
     return kernel, *[1] * padding, *tensors[-1].shape, *operands

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+DTYPES = torch.float32, torch.bfloat16
 Argument = Tensor | int  # a tensor stands for its address
 # A recording listens here, since torch does not see these calls.
 listener: ContextVar[Callable[..., None] | None] = ContextVar("listener", default=None)

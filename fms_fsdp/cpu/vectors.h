@@ -1,4 +1,5 @@
 /* What the kernels share. Each takes one struct of 64-bit fields, which library.py fills in order. */
+#include <immintrin.h>
 #include <stdint.h>
 
 #ifdef __AVX512F__
@@ -10,10 +11,34 @@ enum { LANES = 8 };
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
 
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE floats all(float value) { return value - (floats){0}; }
+
+INLINE halves upper_halves(words bits) { return __builtin_convertvector(bits >> 16, halves); }
+
+/* A number in memory has 4 bytes, or 2 for a bfloat16, which is the upper half of a float32. */
+INLINE floats load_vector(const char *start, int64_t at, int bytes)
+{
+    if (bytes == 4)
+        return *(const floats *)(start + 4 * at);
+#ifdef __AVX512F__ /* gcc would widen it in two halves */
+    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(start + 2 * at))) << 16);
+#else
+    return (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(start + 2 * at))) << 16);
+#endif
+}
+
+INLINE void store_vector(char *start, int64_t at, int bytes, floats values)
+{
+    words bits = (words)values;
+    if (bytes == 4)
+        *(floats *)(start + 4 * at) = values;
+    else /* to the nearest, and ties to even */
+        *(halves *)(start + 2 * at) = upper_halves(bits + 0x7fff + (bits >> 16 & 1));
+}
 
 INLINE floats where(ints condition, floats yes, floats no)
 {

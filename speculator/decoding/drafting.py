@@ -88,6 +88,9 @@ class Drafting:
             for node in frontier:
                 assert node.parent is not None
                 node.matches = self.lookup.follow(node.parent.matches, node.path[-1])
+        # Depth first, so that the likeliest path lies in a row, and its keys need not be moved once it is accepted.
+        rank = {node.path: number for number, node in enumerate(best)}
+        best.sort(key=lambda node: [rank[node.path[: depth + 1]] for depth in range(len(node.path))])
         nodes = [root, *best]
         index = {node: number for number, node in enumerate(nodes)}
         parents = [index[node.parent] if node.parent else -1 for node in nodes]

@@ -50,7 +50,7 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
         None, "Tokens of --data_path whose hidden states are stored and replayed; 0 stores none.", low=0, recipe=0
     )
     trace_gb: float = option(20.0, "Most disk space for stored hidden states, in GB.", low=0)
-    generation_batch_size: int | None = option(None, "Rows that each rank generates at once for the corpus.", low=1)
+    generation_batch_size: int | None = option(None, "Most rows of the corpus that a rank generates at once.", low=1)
     validation_share: float | None = option(
         None, "Share of documents held out. Unset: 0.02.", low=0, high=0.5, recipe=0
     )

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from fms_fsdp.base.footprint import generation_budget
-from fms_fsdp.base.generation import Request, generate, largest
+from fms_fsdp.base.generation import Request, generate, largest, rows_at_once
 from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.requests import Turn
 from fms_fsdp.base.trace import FINAL, Trace
@@ -98,7 +98,7 @@ class LocalRunner:
             requests = [Request([Turn([0], TIMED_TOKENS)], [row]) for row in range(max(rows // layout.tp_size, 1))]
             seconds = seconds_for(lambda: self.generate(requests, (), top_k), layout.world, 1)
             return len(requests) * layout.world.size * TIMED_TOKENS / seconds
-        half = length // 2
+        half, rows = length // 2, rows_at_once(model, rows)
         cache = model.new_cache(half + 1, rows)
         model.run(torch.zeros(1, half).long(), torch.arange(half)[None], None, cache)
         cache.repeat(rows)

@@ -6,8 +6,6 @@
 
 #include "vectors.h"
 
-typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
-
 #define HIDDEN -1e30f /* the mask is added to the scores, and hides a slot with anything below this */
 
 /* Strides count numbers. A head's slots lie side by side, and their count and all widths are multiples of LANES. */
@@ -25,13 +23,6 @@ struct attention {
     int64_t rows, key_heads, group, tokens, slots, key_width, value_width;
     int64_t bytes; /* of a cached number: 2 for bfloat16, 4 for float32 */
 };
-
-INLINE floats cached(const char *start, int64_t at, int bytes)
-{
-    if (bytes == 4)
-        return *(const floats *)(start + 4 * at);
-    return (floats)(__builtin_convertvector(*(const halves *)(start + 2 * at), words) << 16);
-}
 
 /* The sum of each of LANES vectors, which are overwritten. */
 INLINE floats sums_of(floats *vectors)
@@ -54,7 +45,7 @@ INLINE floats products_with(const float *query, const char *keys, int64_t width,
         floats part = *(const floats *)(query + at);
 #pragma GCC unroll 16
         for (int slot = 0; slot < LANES; slot++)
-            products[slot] += part * cached(keys, slot * width + at, bytes);
+            products[slot] += part * load_vector(keys, slot * width + at, bytes);
     }
     return sums_of(products);
 }
@@ -79,7 +70,7 @@ INLINE void add_values(float *result, const float *weights, const char *values, 
         floats sums[4] = {0}; /* apart, so that no addition waits for the one before */
 #pragma GCC unroll 16
         for (int slot = 0; slot < LANES; slot++)
-            sums[slot % 4] += weights[slot] * cached(values, slot * width + at, bytes);
+            sums[slot % 4] += weights[slot] * load_vector(values, slot * width + at, bytes);
         *(floats *)(result + at) += (sums[0] + sums[1]) + (sums[2] + sums[3]);
     }
 }
@@ -113,10 +104,8 @@ INLINE void attend_group(
     }
     for (int64_t at = 0; at < count; at++)
         for (int64_t member = 0; member < group; member++) {
-            if (token == 0) { /* later tokens find the cache in the processor's */
-                fetch(keys + seen[at + 1 < count ? at + 1 : at] * key_block, key_block, member, group);
+            if (token == 0) /* later tokens find the cache in the processor's */
                 fetch(values + seen[at] * value_block, value_block, member, group);
-            }
             const char *block = keys + seen[at] * key_block;
             floats products = products_with(query + member * call->query_head, block, call->key_width, bytes);
             scores[member * count + at] = products * *call->scale + mask[seen[at]];
@@ -129,6 +118,8 @@ INLINE void attend_group(
     memset(result, 0, group * width * sizeof(float));
     for (int64_t at = 0; at < count; at++)
         for (int64_t member = 0; member < group; member++) {
+            if (token == 0) /* the next head, which this thread most likely does next */
+                fetch(keys + call->key_head * bytes + seen[at] * key_block, key_block, member, group);
             const float *weights = (const float *)(scores + member * count + at);
             add_values(result + member * width, weights, values + seen[at] * value_block, width, bytes);
         }

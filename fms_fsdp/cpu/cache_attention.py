@@ -1,4 +1,4 @@
-"""Attention to a static cache, on the kernel in attention.c."""
+"""Attention to a static cache, on the kernel in cache_attention.c."""
 
 import functools
 from typing import Any
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fms_fsdp.cpu import library
 
-CACHE_DTYPES = torch.float32, torch.bfloat16
 # Slots and head widths come in multiples of this, which is a whole number of vectors on every processor.
 BLOCK = 16
 
@@ -16,7 +15,7 @@ BLOCK = 16
 def has_attention_kernel(config: Any, embedding: Tensor) -> bool:
     """Whether `suits_attention` will hold for this model, on a cache of whole blocks."""
     width = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
-    return bool(library.KERNELS) and embedding.is_cpu and embedding.dtype in CACHE_DTYPES and width % BLOCK == 0
+    return bool(library.KERNELS) and embedding.is_cpu and embedding.dtype in library.DTYPES and width % BLOCK == 0
 
 
 def suits_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> bool:
@@ -25,7 +24,7 @@ def suits_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | 
     rows, _, tokens, _ = query.shape
     return (
         mask.shape in ((count, 1, tokens, keys.shape[2]) for count in (1, rows))
-        and keys.dtype == values.dtype in CACHE_DTYPES
+        and keys.dtype == values.dtype in library.DTYPES
         and query.stride(3) == mask.stride(3) == 1
         and all(
             x.stride()[2:] == (x.shape[3], 1) and x.shape[2] % BLOCK == x.shape[3] % BLOCK == 0 for x in (keys, values)
