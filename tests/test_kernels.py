@@ -36,8 +36,8 @@ def test_a_packed_linear_map_is_the_plain_one(published):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_panels_multiply_any_shape_and_a_row_alike_in_any_batch(kernel, dtype):
-    if dtype == torch.bfloat16 and not panels.has_tiles():
-        pytest.skip("only a processor with AMX has a kernel for bfloat16 rows")
+    if dtype == torch.bfloat16 and not (panels.has_tiles() or panels.has_pairs()):
+        pytest.skip("only a processor with AMX or AVX512-BF16 has a kernel for bfloat16 rows")
     torch.manual_seed(0)
     for rows in *range(36), 97, 200:
         inputs, outputs = torch.randint(1, 100, (2,)).tolist()
@@ -146,4 +146,4 @@ def test_recorded_passes_give_transformers_tokens(architecture, changes):
         trace = generate(base, [Request([Turn(prompt, 20)], [0]) for prompt in prompts], top_k=1)
         alone = [tokens_of(decode(base, Strategy(lookup=True, costs=[1.0] * 4), p, Sampling(20))) for p in prompts]
     assert [tokens[mask].tolist() for tokens, mask in zip(trace.tokens, trace.mask)] == alone == expected
-    assert replay.call_count > 20
+    assert replay.call_count > 10

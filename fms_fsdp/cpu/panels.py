@@ -14,13 +14,20 @@ def has_tiles() -> bool:
     return hasattr(library.KERNELS, "multiply_tiles") and torch.cpu._init_amx()
 
 
+def has_pairs() -> bool:
+    """Whether the processor multiplies two bfloat16 in each lane at once."""
+    return library.lanes() == 16 and torch.cpu._is_avx512_bf16_supported()
+
+
 def panel_linear(weight: Tensor, bias: Tensor | None) -> "PanelLinear | None":
-    """None unless a kernel suits. Both need weights that bfloat16 holds exactly, as most published models' are."""
+    """None unless a kernel suits. All need weights that bfloat16 holds exactly, as most published models' are."""
     if not (library.KERNELS and weight.dtype in library.DTYPES and torch.equal(weight.bfloat16().to(weight), weight)):
         return None
     if has_tiles() and weight.shape[1] % TILE_INPUTS == 0:
         return TileLinear(weight, bias)
-    return PanelLinear(weight, bias) if weight.dtype == torch.float32 else None
+    if weight.dtype == torch.float32:
+        return PanelLinear(weight, bias)
+    return PairLinear(weight, bias) if has_pairs() and weight.shape[1] % 2 == 0 else None
 
 
 class PanelLinear:
@@ -47,6 +54,12 @@ class PanelLinear:
         if self.padded_outputs != self.outputs:
             products = products[..., : self.outputs].contiguous()
         return products if self.bias is None else products.add_(self.bias)
+
+
+class PairLinear(PanelLinear):
+    def _laid_out(self, panels: Tensor) -> Tensor:
+        """Two inputs at a time, for one half of a panel's outputs and then for the other."""
+        return panels.unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4)
 
 
 class TileLinear(PanelLinear):
