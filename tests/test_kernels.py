@@ -72,6 +72,7 @@ def test_attention_is_the_plain_formula_and_reads_no_hidden_block(kernel, dtype)
     torch.manual_seed(0)
     for _ in range(12):
         rows, key_heads, group, tokens, blocks, key_width, value_width = torch.randint(1, 5, (7,)).tolist()
+        group += 3 * (rows == 1)
         query = (3 * torch.randn(rows, tokens, key_heads * group, 16 * key_width)).to(dtype).transpose(1, 2)
         keys, values = (
             torch.randn(rows, key_heads, 16 * blocks + 48, 16 * n).to(dtype)[:, :, :-16]

@@ -7,6 +7,10 @@
 #include "vectors.h"
 
 #define HIDDEN -1e30f /* the mask is added to the scores, and hides a slot with anything below this */
+#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+
+/* The sums of so many heads for so many slots stay in the registers. */
+enum { MOST_HEADS = 4, SLOTS = LANES / 4 };
 
 /* Strides count numbers. A head's slots lie side by side, and their count and all widths are multiples of LANES. */
 struct attention {
@@ -38,91 +42,118 @@ INLINE floats sums_of(floats *vectors)
     return vectors[LANES - 2];
 }
 
-INLINE floats products_with(const float *query, const char *keys, int64_t width, int bytes)
+/* The scores of one block of slots for each of a few heads, whose queries lie `stride` apart. */
+INLINE void score_block(
+    int heads, floats *scores, const float *query, int64_t stride, const char *keys, int64_t width, int bytes)
 {
-    floats products[LANES] = {0};
-    for (int64_t at = 0; at < width; at += LANES) {
-        floats part = *(const floats *)(query + at);
-#pragma GCC unroll 16
-        for (int slot = 0; slot < LANES; slot++)
-            products[slot] += part * load_vector(keys, slot * width + at, bytes);
+    floats products[MOST_HEADS][LANES];
+    for (int first = 0; first < LANES; first += SLOTS) {
+        floats sums[MOST_HEADS][SLOTS] = {0};
+        for (int64_t at = 0; at < width; at += LANES)
+            UNROLLED(slot, SLOTS) {
+                floats key = load_vector(keys, (first + slot) * width + at, bytes);
+                UNROLLED(head, heads) sums[head][slot] += key * *(const floats *)(query + head * stride + at);
+            }
+        UNROLLED(head, heads) UNROLLED(slot, SLOTS) products[head][first + slot] = sums[head][slot];
     }
-    return sums_of(products);
+    UNROLLED(head, heads) scores[head] = sums_of(products[head]);
 }
 
-/* Turns scores into weights that are not yet divided by their total, which it returns. */
-INLINE float exponentiate(floats *scores, int64_t count)
+/* Turns scores that lie `stride` apart into weights. */
+INLINE void softmax(floats *scores, int64_t count, int stride)
 {
-    floats peaks = all(HIDDEN), totals = {0};
-    for (int64_t block = 0; block < count; block++)
-        peaks = where(scores[block] > peaks, scores[block], peaks);
+    floats peaks = all(HIDDEN), totals = {0}, *end = scores + count * stride;
+    for (floats *block = scores; block < end; block += stride)
+        peaks = where(*block > peaks, *block, peaks);
     float peak = HIDDEN;
     for (int lane = 0; lane < LANES; lane++)
         peak = peaks[lane] > peak ? peaks[lane] : peak;
-    for (int64_t block = 0; block < count; block++)
-        totals += scores[block] = exponential(scores[block] - peak);
-    return sum_of(totals);
+    for (floats *block = scores; block < end; block += stride)
+        totals += *block = exponential(*block - peak);
+    float share = 1 / sum_of(totals);
+    for (floats *block = scores; block < end; block += stride)
+        *block *= share;
 }
 
-INLINE void add_values(float *result, const float *weights, const char *values, int64_t width, int bytes)
+INLINE void add_values(int heads, float *result, const floats *weights, const char *values, int64_t width, int bytes)
 {
     for (int64_t at = 0; at < width; at += LANES) {
-        floats sums[4] = {0}; /* apart, so that no addition waits for the one before */
-#pragma GCC unroll 16
-        for (int slot = 0; slot < LANES; slot++)
-            sums[slot % 4] += weights[slot] * load_vector(values, slot * width + at, bytes);
-        *(floats *)(result + at) += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        floats sums[MOST_HEADS][2] = {0}; /* apart, so that no addition waits for the one before */
+        UNROLLED(slot, LANES) {
+            floats value = load_vector(values, slot * width + at, bytes);
+            UNROLLED(head, heads) sums[head][slot % 2] += ((const float *)(weights + head))[slot] * value;
+        }
+        UNROLLED(head, heads) *(floats *)(result + head * width + at) += sums[head][0] + sums[head][1];
+        __asm__("" ::: "memory"); /* or the compiler holds every weight as a whole vector, and spills them */
     }
 }
 
-INLINE void fetch(const char *start, int64_t size, int64_t part, int64_t parts)
+INLINE void fetch(const char *start, int64_t size)
 {
-    for (int64_t at = 64 * part; at < size; at += 64 * parts)
+    for (int64_t at = 0; at < size; at += 64)
         __builtin_prefetch(start + at, 0, 2);
 }
 
-/* One token's heads that share a key head. `seen` and `scores` are room to work in. */
-INLINE void attend_group(
-    const struct attention *call, int64_t row, int64_t head, int64_t token, int64_t *seen, floats *scores, int bytes)
-{
-    int64_t group = call->group, width = call->value_width, count = 0;
-    int64_t key_block = LANES * call->key_width * bytes, value_block = LANES * width * bytes;
-    const float *query =
-        call->query + row * call->query_row + head * group * call->query_head + token * call->query_token;
-    const char *keys = call->keys + (row * call->key_row + head * call->key_head) * bytes;
-    const char *values = call->values + (row * call->value_row + head * call->value_head) * bytes;
-    const floats *mask = (const floats *)(call->mask + row * call->mask_row + token * call->mask_token);
-    float *result = call->result + ((row * call->tokens + token) * call->key_heads + head) * group * width;
+/* One token of one row, and the blocks of slots that it sees. */
+struct token {
+    int64_t row, number, count, *seen;
+    const floats *mask;
+};
 
+/* A few query heads from `first` on, which share each load of their key head. `scores` is room to work in. */
+INLINE void attend_heads(
+    const struct attention *call, const struct token *token, int64_t first, int heads, floats *scores, int bytes)
+{
+    const int64_t row = token->row, width = call->value_width, count = token->count, *seen = token->seen;
+    const int64_t key_block = LANES * call->key_width * bytes, value_block = LANES * width * bytes;
+    const float *query =
+        call->query + row * call->query_row + first * call->query_head + token->number * call->query_token;
+    const char *keys = call->keys + (row * call->key_row + first / call->group * call->key_head) * bytes;
+    const char *values = call->values + (row * call->value_row + first / call->group * call->value_head) * bytes;
+    float *result =
+        call->result + ((row * call->tokens + token->number) * call->key_heads * call->group + first) * width;
+    const int cold = token->number == 0 && first % call->group == 0; /* later ones find it in the processor's cache */
+
+    for (int64_t at = 0; at < count; at++) {
+        if (cold)
+            fetch(values + seen[at] * value_block, value_block);
+        floats *block = scores + at * heads;
+        score_block(heads, block, query, call->query_head, keys + seen[at] * key_block, call->key_width, bytes);
+        UNROLLED(head, heads) block[head] = block[head] * *call->scale + token->mask[seen[at]];
+    }
+    for (int head = 0; head < heads; head++)
+        softmax(scores + head, count, heads);
+    memset(result, 0, heads * width * sizeof(float));
+    for (int64_t at = 0; at < count; at++) {
+        if (cold) /* the next key head, which this thread most likely does next */
+            fetch(keys + call->key_head * bytes + seen[at] * key_block, key_block);
+        add_values(heads, result, scores + at * heads, values + seen[at] * value_block, width, bytes);
+    }
+}
+
+/* The compiler unrolls only for a count of heads that it knows. */
+#define WITH_HEADS(count) \
+    if (heads == count) \
+        call->bytes == 4 ? attend_heads(call, &token, first, count, scores, 4) \
+                         : attend_heads(call, &token, first, count, scores, 2);
+
+static void attend_group(
+    const struct attention *call, int64_t row, int64_t key_head, int64_t number, int64_t *seen, floats *scores)
+{
+    const floats *mask = (const floats *)(call->mask + row * call->mask_row + number * call->mask_token);
+    struct token token = {row, number, 0, seen, mask};
     for (int64_t block = 0; block < call->slots / LANES; block++) {
         union { ints lanes; int64_t pairs[LANES / 2]; } visible = {mask[block] > HIDDEN};
         int64_t any = 0;
         for (int pair = 0; pair < LANES / 2; pair++)
             any |= visible.pairs[pair];
-        seen[count] = block;
-        count += any != 0;
+        seen[token.count] = block;
+        token.count += any != 0;
     }
-    for (int64_t at = 0; at < count; at++)
-        for (int64_t member = 0; member < group; member++) {
-            if (token == 0) /* later tokens find the cache in the processor's */
-                fetch(values + seen[at] * value_block, value_block, member, group);
-            const char *block = keys + seen[at] * key_block;
-            floats products = products_with(query + member * call->query_head, block, call->key_width, bytes);
-            scores[member * count + at] = products * *call->scale + mask[seen[at]];
-        }
-    for (int64_t member = 0; member < group; member++) {
-        float total = exponentiate(scores + member * count, count);
-        for (int64_t at = 0; at < count; at++)
-            scores[member * count + at] *= 1 / total;
+    for (int64_t first = key_head * call->group, end = first + call->group; first < end; first += MOST_HEADS) {
+        int64_t heads = end - first < MOST_HEADS ? end - first : MOST_HEADS;
+        WITH_HEADS(1) WITH_HEADS(2) WITH_HEADS(3) WITH_HEADS(4)
     }
-    memset(result, 0, group * width * sizeof(float));
-    for (int64_t at = 0; at < count; at++)
-        for (int64_t member = 0; member < group; member++) {
-            if (token == 0) /* the next head, which this thread most likely does next */
-                fetch(keys + call->key_head * bytes + seen[at] * key_block, key_block, member, group);
-            const float *weights = (const float *)(scores + member * count + at);
-            add_values(result + member * width, weights, values + seen[at] * value_block, width, bytes);
-        }
 }
 
 void attend(const struct attention *call)
@@ -130,15 +161,12 @@ void attend(const struct attention *call)
 #pragma omp parallel
     {
         int64_t *seen = malloc(call->slots / LANES * sizeof(int64_t));
-        floats *scores = malloc(call->group * call->slots * sizeof(float));
+        floats *scores = malloc(MOST_HEADS * call->slots * sizeof(float));
 #pragma omp for collapse(3) schedule(guided)
         for (int64_t row = 0; row < call->rows; row++)
             for (int64_t head = 0; head < call->key_heads; head++)
                 for (int64_t token = 0; token < call->tokens; token++)
-                    if (call->bytes == 4)
-                        attend_group(call, row, head, token, seen, scores, 4);
-                    else
-                        attend_group(call, row, head, token, seen, scores, 2);
+                    attend_group(call, row, head, token, seen, scores);
         free(seen);
         free(scores);
     }

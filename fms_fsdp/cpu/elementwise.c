@@ -64,11 +64,12 @@ INLINE void store(struct line line, int64_t at, int64_t size, floats values)
 
 /* Runs `body` on each line along the last dimension. */
 #define FOR_LINES(body) \
-    if (call->sizes[0] * call->sizes[1] * call->sizes[2] * call->sizes[3] < WORTH_THREADS) \
-        LINES(body) \
-    else { \
-        _Pragma("omp parallel for collapse(3)") LINES(body) \
-    }
+    if (given->sizes[0] * given->sizes[1] * given->sizes[2] * given->sizes[3] < WORTH_THREADS) { \
+        OWN_COPY LINES(body) \
+    } else \
+        _Pragma("omp parallel") { OWN_COPY _Pragma("omp for collapse(3) nowait") LINES(body) }
+/* The compiler knows that no store changes a local copy, and reads its fields once. */
+#define OWN_COPY const struct operation own = *given, *call = &own;
 #define LINES(body) \
     for (int64_t i = 0; i < call->sizes[0]; i++) \
         for (int64_t j = 0; j < call->sizes[1]; j++) \
@@ -76,17 +77,42 @@ INLINE void store(struct line line, int64_t at, int64_t size, floats values)
                 body; \
             }
 
+/* Lines of whole vectors, of which the second may be one number. With constant `bytes` the loop has no branches. */
+INLINE void apply_to_vectors(
+    floats formula(floats, floats), char *result, const char *first, struct line second, int64_t size, int result_bytes,
+    int bytes)
+{
+    if (second.stride == 0) {
+        floats number = load(second, 0, size);
+        for (int64_t at = 0; at < size; at += LANES)
+            store_vector(result, at, result_bytes, formula(load_vector(first, at, bytes), number));
+    } else
+        for (int64_t at = 0; at < size; at += LANES) {
+            floats values = formula(load_vector(first, at, bytes), load_vector(second.start, at, bytes));
+            store_vector(result, at, result_bytes, values);
+        }
+}
+
+#define WITH_BYTES(to, from) \
+    if (result.bytes == to && first.bytes == from) \
+        return apply_to_vectors(formula, result.start, first.start, second, size, to, from);
+
 INLINE void apply(
     floats formula(floats, floats), const struct operation *call, struct line result, int64_t i, int64_t j, int64_t k)
 {
     struct line first = line(&call->first, i, j, k), second = line(&call->second, i, j, k);
-    for (int64_t at = 0, size = call->sizes[3]; at < size; at += LANES)
+    int64_t size = call->sizes[3];
+    int alike = second.stride == 0 || (second.stride == 1 && second.bytes == first.bytes);
+    if (alike && size % LANES == 0 && result.stride == 1 && first.stride == 1) {
+        WITH_BYTES(4, 4) WITH_BYTES(2, 2) WITH_BYTES(4, 2) WITH_BYTES(2, 4)
+    }
+    for (int64_t at = 0; at < size; at += LANES)
         store(result, at, size, formula(load(first, at, size), load(second, at, size)));
 }
 
 #define ELEMENTWISE(name, formula) \
     INLINE floats name##_formula(floats a, floats b) { return formula; } \
-    void name(const struct operation *call) \
+    void name(const struct operation *given) \
     { \
         FOR_LINES(apply(name##_formula, call, line(&call->result, i, j, k), i, j, k)) \
     }
@@ -113,7 +139,7 @@ INLINE floats mean_of(struct line values, int64_t size)
 }
 
 /* Over the last dimension, whose stride is not 0. */
-void mean(const struct operation *call)
+void mean(const struct operation *given)
 {
     FOR_LINES(store(line(&call->result, i, j, k), 0, 1, mean_of(line(&call->first, i, j, k), call->sizes[3])))
 }
@@ -126,6 +152,6 @@ struct indexed_operation {
 /* Copies line k of the third dimension to line index[k]. */
 void scatter(const struct indexed_operation *indexed)
 {
-    const struct operation *call = &indexed->operation;
+    const struct operation *given = &indexed->operation;
     FOR_LINES(apply(copy_formula, call, line(&call->result, i, j, indexed->index[k]), i, j, k))
 }
