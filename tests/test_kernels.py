@@ -51,7 +51,7 @@ def test_panels_multiply_any_shape_and_a_row_alike_in_any_batch(kernel, dtype):
 
 @pytest.mark.parametrize("values", [torch.ones(2, 7), torch.ones(2, 8).bfloat16(), torch.ones(2, 8, device="meta")])
 def test_panels_refuse_what_they_would_misread(kernel, values):
-    with pytest.raises(ValueError, match="rows of 8 torch.float32"):
+    with pytest.raises(ValueError, match=r"rows of 8 torch\.float32"):
         panels.PanelLinear(torch.ones(4, 8), None)(values)
 
 

@@ -1,15 +1,17 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
-from fms_fsdp.base.trace import FINAL
+from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.muon import orthogonalised
 from fms_fsdp.schedule import rate_factor
 from speculator.drafters.mlp import MLP, MLPSettings
 from speculator.drafters.whitening import WhitenedLinear, whitening
 from speculator.training import objective as objective_module
+from speculator.training import sampled_softmax
 from speculator.training.losses import BLOCK, LOSSES
 from speculator.training.objective import Objective, ObjectiveOptions, align
 
@@ -80,6 +82,25 @@ def test_the_chunked_loss_has_the_values_and_gradients_of_a_plain_loop(loss, arc
     torch.testing.assert_close(total, expected, atol=1e-4, rtol=1e-4)
     for ours, plain in zip(*(torch.autograd.grad(value, list(drafter.parameters())) for value in (total, expected))):
         torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-3)
+
+
+def test_sampled_softmax_estimates_the_whole_gradient_whatever_rows_share_a_pass(monkeypatch):
+    for name, size in {"COMMON": 8, "OTHERS": 24, "STEP": 4}.items():
+        monkeypatch.setattr(sampled_softmax, name, size)
+    torch.manual_seed(0)
+    base = tiny_base()
+    drafter = MLP(MLP.shape_for(base.config, MLPSettings(speculator_width=16, speculator_tables="random")))
+    drafter.initialize(base.embedding, base.head.weight)
+    row, counts = packed_row(base), np.arange(VOCAB_SIZE)
+
+    def gradient(seeds, token_counts=counts):
+        objective = Objective(drafter, base.head, ObjectiveOptions(), token_counts)
+        loss, _, _ = objective(objective.align(Trace.joined([row] * len(seeds)), seeds), [len(seeds)] * DEPTH)
+        return torch.autograd.grad(loss, drafter.proj[0].weight)[0]
+
+    whole, one, other = gradient([(0,)], None), gradient([(0,)]), gradient([(1,)])
+    torch.testing.assert_close(gradient([(0,), (1,)]), (one + other) / 2, atol=1e-5, rtol=1e-4)
+    assert (gradient([(seed,) for seed in range(100)]) - whole).norm() < 0.25 * (one - whole).norm()
 
 
 def test_sampled_entries_depend_on_their_rows_seed_alone():

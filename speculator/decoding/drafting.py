@@ -18,6 +18,8 @@ __all__ = ["Drafting", "FrozenDrafter", "Strategy"]
 MIN_PROBABILITY = 0.04
 # Nor does a further step of the drafter, unless its nodes together are this many times as likely.
 STEP_NODES = 5
+# A drafter none of whose first guesses was right in this many passes on end is then asked in only one pass of as many.
+PATIENCE = 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Drafting:
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.lookup = strategy, Lookup()
         self.cache: DraftCache = {}
+        self.unseen: list[Tensor] = []  # features that the drafter has not been given yet
+        self.guessed: tuple[int, Guesses] = 0, {}  # a place in the text, and the drafter's guesses for it
+        self.misses = 0
 
     def propose(self, text: list[int], features: Tensor, deepest: int) -> Tree:
         """The tree to verify after `text`. `features` are those of the positions accepted since the last call."""
@@ -76,6 +81,8 @@ class Drafting:
             ):
                 guesser = None
             drafted = guesser.after([node.path for node in frontier]) if guesser else [{}] * len(frontier)
+            if guesser and not depth:
+                self.guessed = len(text), drafted[0]
             children = [child for node, guesses in zip(frontier, drafted) for child in self._children(node, guesses)]
             if not strategy.branches:
                 children = sorted(children, key=lambda node: -node.probability)[:1]
@@ -100,6 +107,13 @@ class Drafting:
         drafter = self.strategy.drafter
         if drafter is None:
             return None
+        place, guesses = self.guessed
+        self.misses = 0 if place < len(text) and text[place] in guesses else self.misses + 1
+        self.guessed = 0, {}
+        self.unseen.append(features)
+        if self.strategy.min_probability and self.misses > PATIENCE and self.misses % PATIENCE:
+            return None
+        features, self.unseen = torch.cat(self.unseen), []
         state = drafter.module.begin(self.cache, upload(torch.tensor(text), features.device), features)
         return (Stepwise if features.is_cpu else Beam)(drafter, self.cache, state, self.strategy.breadth)
 

@@ -30,7 +30,7 @@ def _by_head(attention: Attention) -> tuple[Tensor, ...]:
 def _chosen_heads(attention: Attention) -> list[tuple[int, int]]:
     """A third of the key heads, each with the first query head that reads it."""
     query, key, *_ = _by_head(attention)
-    return [(index, index * len(query) // len(key)) for index in range(max(len(key) // 3, 1))]
+    return [(index, index * len(query) // len(key)) for index in range(-(-len(key) // 3))]
 
 
 def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
@@ -38,21 +38,26 @@ def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
 
 
 @torch.no_grad()
-def copy_what_followed(attention: Attention, tokens: Tensor, head: Tensor, code: Tensor, previous: Tensor) -> None:
-    """Make a third of the heads look for positions whose previous token is the query's, and raise their token's logit.
+def copy_what_followed(
+    attention: Attention, tokens: Tensor, head: Tensor, code: Tensor, latest: Tensor, previous: Tensor
+) -> None:
+    """Make a third of the heads look for positions that follow what the query ends in, and raise their token's logit.
 
     tokens    [tokens, input width]: what attention reads of each token
     head      [tokens, width]: their rows of the head
-    code      [width, input width]: the `whitening` of `tokens`, whose last head width of rows is a token's mark
-    previous  [head width, input width]: reads the mark of a position's previous token
+    code      [width, input width]: the `whitening` of `tokens`
+    latest    [marks, input width]: reads the marks of a query's last tokens. Those that matter most come first
+    previous  [marks, input width]: reads the marks of as many tokens before a position's own
     """
     width = attention.head_width
     query, key, value, output = _by_head(attention)
+    # The columns that RoPE turns slowest still match far back in the text.
+    slowest = torch.arange(width, device=code.device).view(2, -1).T.flip(0).flatten()[: len(latest)]
     for index, reader in _chosen_heads(attention):
-        query[reader], key[index] = 1.5 * code[-width:], previous
+        query[reader].mul_(0.2)[slowest], key[index].mul_(0.2)[slowest] = latest, previous
         value[index] = code[index * width : (index + 1) * width]
         carried = tokens @ value[index].T
-        output[reader] = _sized(regression(head, carried).T, carried, 0.7)
+        output[reader] = _sized(regression(head, carried).T, carried, 0.8)
 
 
 @torch.no_grad()

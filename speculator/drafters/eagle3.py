@@ -25,10 +25,18 @@ from speculator.drafters.transformer import (
     common_shape,
     extend_cache,
     initialize_linears,
+    key_heads_for,
     sliding_shape,
     tapped_layers,
 )
 from speculator.drafters.whitening import CHUNK_ROWS, whitening
+
+# An induction head needs room to match two tokens. Every engine's attention kernels take this width.
+HEAD_WIDTH = 128
+# So large that RoPE hardly turns three quarters of a head, which then match tokens at any distance.
+ROPE_THETA = 1e12
+# For the last token and the one before: the share of a head that holds its mark, and the score of a match.
+MARK_SHARES, MATCH_SCORES = (1 / 2, 5 / 16), (16, 8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +62,19 @@ class Eagle3Shape(TransformerShape):
 
 
 def eagle3_taps(layers: int) -> tuple[int, ...]:
+    """The paper's, which engines take where a drafter names none."""
     return tapped_layers(layers, (2, layers // 2, layers - 3))
+
+
+def later_taps(layers: int) -> tuple[int, ...]:
+    """A new drafter's. Later layers know more of what comes next, and of what is being copied."""
+    return tapped_layers(layers, (2, 2 * layers // 3, layers - 1))
+
+
+def _wide_heads(width: int) -> dict[str, int]:
+    """Nothing for a model too narrow for three. transformers wants their count to divide the width."""
+    heads = next((count for count in range(width // HEAD_WIDTH, 2, -1) if width % count == 0), None)
+    return {"heads": heads, "key_heads": key_heads_for(heads), "head_width": HEAD_WIDTH} if heads else {}
 
 
 def _evening(layers: Sequence[Tensor]) -> Tensor:
@@ -71,7 +91,8 @@ class Eagle3Layer(Layer):
 
 class Eagle3(Drafter):
     Settings, Shape = Eagle3Settings, Eagle3Shape
-    learning_rate = 3e-3
+    learning_rate = 8e-4
+    trains_across_documents = True
     export_names: ClassVar = {"embedding": "embed_tokens.weight", "midlayer": "layers.0"}
 
     embedding: Tensor  # the base model's, unchanged: SGLang puts that in place of whatever an export holds
@@ -92,10 +113,12 @@ class Eagle3(Drafter):
     def shape_for(cls, config: Any, settings: Eagle3Settings) -> Eagle3Shape:
         if (layers := settings.speculator_layers) != 1:
             raise UserError(f"EAGLE-3 has one layer, not {layers}. Leave the count out, or use --drafter=dflash.")
+        heads = {} if settings.speculator_attention_heads else _wide_heads(config.hidden_size)
         return Eagle3Shape(
-            **common_shape(config, settings, config.hidden_size),
+            **common_shape(config, settings, config.hidden_size) | heads,
             **sliding_shape(settings.sliding_window, layers),
-            taps=eagle3_taps(config.num_hidden_layers),
+            taps=later_taps(config.num_hidden_layers),
+            rope_theta=ROPE_THETA,
             table_width=config.hidden_size if settings.speculator_tables == "base" else None,
             # Layers differ in size a hundredfold, and a text's first token dwarfs the others.
             fc_norm=settings.fc_norm,
@@ -114,27 +137,34 @@ class Eagle3(Drafter):
 
     @torch.no_grad()
     def prime(self, trace: Trace) -> None:
-        """Start by copying. An entry holds token `t+1`, and the earliest tapped layer still tells token `t`."""
-        width, marks = self.shape.width, self.shape.head_width
+        """Start by copying. An entry holds token `t+1`, and the tapped layers still tell tokens `t` and `t-1`."""
         tapped = [trace.states[layer].flatten(0, 1) for layer in self.taps]
         if isinstance(self.input_norm, RMSNorm):
             self.input_norm.weight.copy_(_evening(tapped))
-        if self.shape.heads < 3:
+        width, head_width = self.shape.width, self.shape.head_width
+        last, before = (int(share * head_width) for share in MARK_SHARES)
+        if self.shape.heads < 3 or not before:
             return
         device, embed = self.embedding.device, self.midlayer.input_layernorm
         tokens = embed(self.embedding[self.vocabulary[:FITTED_TOKENS]])
         code = whitening(tokens)
-        chunks = (torch.cat(chunk, dim=-1) for chunk in zip(*(states.split(CHUNK_ROWS) for states in tapped)))
-        early = torch.cat([self._normed(features)[:, :width].clone() for features in chunks])
-        text = upload(trace.tokens.flatten(), device)
-        told = regression(early, embed(self.embedding[text]) @ code[-marks:].T)
-        self.fc.weight[:marks] = F.pad(0.5 * told, (0, self.fc.in_features - width))
+        features = torch.cat(
+            [self._normed(torch.cat(chunk, dim=-1)) for chunk in zip(*(states.split(CHUNK_ROWS) for states in tapped))]
+        )
+        marks = embed(self.embedding[upload(trace.tokens.flatten(), device)]) @ code[-last:].T
+        told = regression(features, torch.cat([marks, marks.roll(1, dims=0)[:, :before]], dim=1))
+        told[last:] /= (features @ told[last:].T).std().clamp(min=1e-6)
+        self.fc.weight[: last + before] = 0.5 * told
+        # The state's first columns now hold the marks, at about this size once they are normed.
+        held = F.pad(torch.eye(last + before, width, device=device), (width, 0)) / 1.5
+        sizes = [(score * head_width**0.5 / count) ** 0.5 for score, count in zip(MATCH_SCORES, (last, before))]
         copy_what_followed(
             self.midlayer.self_attn,
             F.pad(tokens, (0, width)),
             self.lm_head.multiplied_out()[:FITTED_TOKENS],
             F.pad(code, (0, width)),
-            F.pad(torch.eye(marks, width, device=device), (width, 0)),
+            torch.cat([sizes[0] * F.pad(code[-last:], (0, width)), sizes[1] * held[:before]]),
+            torch.cat([sizes[0] * held[:last], sizes[1] * held[last:]]),
         )
 
     @torch.no_grad()

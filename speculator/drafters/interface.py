@@ -81,6 +81,8 @@ class Drafter(nn.Module, ABC):
     entry_share: ClassVar[float] = 1.0
     # True where depth `d` of one entry is depth 0 of a later one, so that training depth 0 trains them all.
     same_at_every_depth: ClassVar[bool] = False
+    # True where training lets it see a row's earlier documents, so that short ones teach it to serve in a long context.
+    trains_across_documents: ClassVar[bool] = False
 
     vocabulary: Tensor  # the base id of each draft id, ascending
 

@@ -77,7 +77,8 @@ class Llama(Drafter):
         code = F.pad(whitening(tokens[:, marks + 1 :]), (marks + 1, 0))
         fetch_previous(self.layers[0].self_attn, constant, self.rotary.frequencies[marks // 2 :], code[-marks:])
         head = self.lm_head.multiplied_out()[:FITTED_TOKENS]
-        copy_what_followed(self.layers[1].self_attn, tokens, head, code, torch.eye(marks, width, device=device))
+        previous = torch.eye(marks, width, device=device)
+        copy_what_followed(self.layers[1].self_attn, tokens, head, code, 1.5 * code[-marks:], previous)
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -60,7 +60,7 @@ def at(modules: nn.ModuleList, depth: int) -> Any:
 
 class MLP(Drafter):
     Settings, Shape = MLPSettings, MLPShape
-    learning_rate = 5e-3
+    learning_rate = 2.5e-3
     recipe: ClassVar = {"speculator_width": 4096}
 
     base_embedding: Tensor

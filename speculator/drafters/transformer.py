@@ -71,10 +71,14 @@ def common_shape(config: Any, settings: TransformerSettings, width: int) -> dict
         "layers": settings.speculator_layers,
         "inner_width": -(-8 * width // (3 * 64)) * 64,
         "heads": heads,
-        # Wide drafters share keys among heads, to keep the engine's cache small.
-        "key_heads": 8 if heads % 8 == 0 else heads,
+        "key_heads": key_heads_for(heads),
         "head_width": width // heads,
     }
+
+
+def key_heads_for(heads: int) -> int:
+    """Wide drafters share keys among heads, to keep the engine's cache small."""
+    return 8 if heads % 8 == 0 else heads
 
 
 def sliding_shape(window: int | None, layers: int) -> dict[str, Any]:

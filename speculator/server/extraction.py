@@ -28,7 +28,6 @@ Job = tuple[tuple[int, ...], tuple[int, ...]]
 
 class ExtractingServerRunner(ServerRunner):
     base: BaseDescription
-    has_every_layer = False
     flops_per_token = 0.0
     tokens_per_read = 2**15
 
@@ -58,6 +57,9 @@ class ExtractingServerRunner(ServerRunner):
         if not self.needed <= set(self.ids):
             raise self._restart(f"extracts layers {list(self.ids)}, and this drafter needs {sorted(self.needed)}")
         super().check(layers)
+
+    def gives(self, layers: Iterable[int]) -> bool:
+        return all(layer_id(layer, self.base.config.num_hidden_layers) in self.ids for layer in layers)
 
     def check_lengths(self, read: int, generated: int) -> None:
         self.server.check_context(max(read, generated))

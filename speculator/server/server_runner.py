@@ -191,8 +191,6 @@ def _hashable(request: Request) -> Request:
 class TextServerRunner(ServerRunner):
     """Hidden states come from one pass of the model in this process."""
 
-    has_every_layer = True
-
     def __init__(
         self, server: Server, concurrency: int, world: World, base: BaseDescription | None, local: Runner
     ) -> None:
@@ -203,6 +201,9 @@ class TextServerRunner(ServerRunner):
 
     def start(self) -> None:
         self.local.start()
+
+    def gives(self, layers: Iterable[int]) -> bool:
+        return True
 
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
         return self.local.read(rows, layers)

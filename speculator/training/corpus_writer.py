@@ -32,7 +32,7 @@ class CorpusWriter:
         self.plan.check_matches({"corpus_tokens": tokens, "answer_length": config.answer_length})
         prompts = CorpusPrompts(base, config.answer_length, config.seed, config.answer_temperature)
         # With the layers of every family, one corpus serves them all.
-        choices = self._every_family_layers() if self.runner.has_every_layer else self.layers, self.layers
+        choices = filter(self.runner.gives, (self._every_family_layers(), self.layers))
         layers = next((layers for layers in choices if self.store.fits(tokens, layers)), ())
         sizes: list[int] = []
 

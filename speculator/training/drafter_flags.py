@@ -20,6 +20,13 @@ def new_shape(model_config: Any, config: DrafterSettings) -> Any:
     return family.shape_for(model_config, subset(flags, family.Settings))
 
 
+def as_begun(shape: Any, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
+    """A run keeps what no flag decides, since another release may choose otherwise."""
+    names = ["taps", "rope_theta", *(() if given.speculator_attention_heads else ("heads", "key_heads", "head_width"))]
+    kept = {name: trained[name] for name in names if trained and name in trained and hasattr(shape, name)}
+    return replace(shape, **{name: tuple(x) if isinstance(x, list) else x for name, x in kept.items()})
+
+
 def inherited_shape(drafter: Drafter, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
     """The drafter's shape, with the changes that its weights allow: another vocabulary, and often another depth."""
     family, shape, trained = type(drafter), drafter.shape, trained or {}

@@ -20,6 +20,7 @@ class Targets:
     weights: Tensor  # [pairs]
     teachers: Tensor | None  # [positions, vocabulary]: log-probabilities
     teacher_of: Tensor  # [pairs]: each pair's row of `teachers`
+    offsets: Tensor | None = None  # [vocabulary]: added to the drafter's logits
 
 
 # From the drafter's log-probabilities: each pair's loss, and its gradient with respect to the logits.
@@ -86,12 +87,13 @@ class ChunkedHead(torch.autograd.Function):
             weights[span] = targets.weights
             logits = states[span] @ weight.T
             for block in _blocks(logits):
-                log_q = logits[block].log_softmax(-1, dtype=torch.float32)
+                best[span][block] = logits[block].max(-1).indices
+                log_q = logits[block] if targets.offsets is None else logits[block] + targets.offsets
+                log_q = log_q.log_softmax(-1, dtype=torch.float32)
                 log_p = (
                     None if targets.teachers is None else targets.teachers.index_select(0, targets.teacher_of[block])
                 )
                 values[span][block], logits[block] = loss(log_q, targets.labels[block], log_p)
-                best[span][block] = log_q.max(-1).indices
                 if with_acceptance and log_p is not None:
                     accepted[span][block] = torch.minimum(log_q, log_p).exp_().sum(-1)
             if learning:  # `logits` now holds their gradient

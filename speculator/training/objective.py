@@ -5,7 +5,7 @@ teacher is the base model's distribution at `t+1+d`.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.devices import upload
 from speculator.drafters.interface import Drafter, Entries
 from speculator.training.losses import LOSSES, WHOLE_TEACHER, ChunkedHead, Targets
+from speculator.training.sampled_softmax import Sample, Sampler, is_worth_sampling
 
 # A chunk has enough rows for its products to run at full speed, unless that would be too many logits.
 CHUNK_ROWS = {"cpu": 1024, "cuda": 4096}
@@ -35,6 +36,7 @@ class Batch:
     positions: Tensor  # [rows, entries]
     tokens: Tensor  # [rows, entries, depth + 1]: tokens t+1 onwards
     valid: Tensor  # [rows, entries, depth]: the target counts, and nothing up to it leaves the document
+    seeds: Sequence[Sequence[int]] = ()  # of each row, in training
 
     def entries(self, device: torch.device) -> Entries:
         return Entries(upload(self.positions, device), upload(self.tokens[..., :-1], device))
@@ -55,7 +57,7 @@ def align(trace: Trace, depth: int, share: float = 1.0, seeds: Sequence[Sequence
             chosen[row, candidates[int(np.ceil(share * len(candidates))) :]] = False
     positions = chosen.long().argsort(dim=1, descending=True, stable=True)[:, : max(int(chosen.sum(1).max()), 1)]
     at = torch.arange(rows)[:, None], positions
-    return Batch(trace, positions, trace.tokens[:, ahead][at], (valid & chosen[..., None])[at])
+    return Batch(trace, positions, trace.tokens[:, ahead][at], (valid & chosen[..., None])[at], seeds)
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,10 @@ class ObjectiveOptions:
 class Objective(nn.Module):
     """The root module of training: all that touches the drafter's parameters runs inside its forward."""
 
-    def __init__(self, drafter: Drafter, head: Head, options: ObjectiveOptions) -> None:
+    def __init__(
+        self, drafter: Drafter, head: Head, options: ObjectiveOptions, token_counts: np.ndarray | None = None
+    ) -> None:
+        """Given the data's `token_counts`, a large draft vocabulary is trained by sampled softmax."""
         super().__init__()
         self.drafter, self.options = drafter, options
         self.depth = 1 if drafter.same_at_every_depth else drafter.shape.depth
@@ -80,6 +85,9 @@ class Objective(nn.Module):
         self.teacher = head.restrict(self.vocabulary) if self.reduced and not self.whole_teacher else head
         self.draft_ids = torch.full([len(head.weight)], -1)
         self.draft_ids[drafter.vocabulary.cpu()] = torch.arange(len(self.vocabulary))
+        self.sampler = None
+        if token_counts is not None and is_worth_sampling(len(self.vocabulary)) and not self.whole_teacher:
+            self.sampler = Sampler(token_counts[drafter.vocabulary.cpu().numpy()])
         self.unroll = torch.compile(drafter.unroll) if options.use_torch_compile else drafter.unroll
 
     def align(self, trace: Trace, seeds: Sequence[Sequence[int]]) -> Batch:
@@ -96,7 +104,10 @@ class Objective(nn.Module):
         Also returns the unweighted part at each depth, and [rows, entries, depth]: where the best draft was the text's.
         """
         device, counts = self.vocabulary.device, torch.as_tensor(targets)
-        inputs = batch.trace, batch.entries(device)
+        seen = batch.trace
+        if batch.seeds and self.drafter.trains_across_documents:
+            seen = replace(seen, documents=torch.zeros_like(seen.documents))
+        inputs = seen, batch.entries(device)
         recompute = self.options.fsdp_activation_checkpointing
         outputs = checkpoint(self.unroll, *inputs, use_reentrant=False) if recompute else self.unroll(*inputs)
         depths = batch.valid.shape[-1]
@@ -109,13 +120,12 @@ class Objective(nn.Module):
 
         total, by_depth = outputs.new_zeros((), dtype=torch.float32), torch.zeros(depths, device=device)
         hits = torch.zeros(batch.valid.numel(), dtype=torch.bool, device=device)
-        heads = self.drafter.heads()
-        for number, head in enumerate(heads):
-            served = taught if len(heads) == 1 else taught & (torch.arange(depths) == number)
-            pairs = served.flatten().nonzero()[:, 0]
+        for pairs, head, sample in self._groups(batch, taught):
             pairs = pairs[sources.flatten()[pairs].argsort(stable=True)]  # those with one teacher share a chunk
-            pair_labels, pair_weights = upload(labels.flatten()[pairs], device), upload(weights[pairs % depths], device)
-            chunks = self._chunks(batch.trace, sources.flatten()[pairs], pair_labels.clamp(min=0), pair_weights)
+            pair_labels = labels.flatten()[pairs]
+            pair_labels = upload(torch.searchsorted(sample.ids, pair_labels) if sample else pair_labels, device)
+            pair_weights = upload(weights[pairs % depths], device)
+            chunks = self._chunks(batch.trace, sources.flatten()[pairs], pair_labels.clamp(min=0), pair_weights, sample)
             pairs = upload(pairs, device)
             states = outputs.flatten(0, 2).index_select(0, pairs)
             extra = self.drafter.needs_acceptance
@@ -125,23 +135,38 @@ class Objective(nn.Module):
             hits[pairs] = best == pair_labels
         return total, by_depth / upload(counts.clamp(min=1), device), hits.view(batch.valid.shape)
 
-    def _chunks(self, trace: Trace, sources: Tensor, labels: Tensor, weights: Tensor) -> Iterator[Targets]:
-        hidden = trace.states[FINAL].flatten(0, 1)
-        size = chunk_rows(hidden.device, len(self.teacher.weight))
+    def _groups(self, batch: Batch, taught: Tensor) -> Iterator[tuple[Tensor, Tensor, Sample | None]]:
+        """The pairs of an entry and a depth that go through one head, that head, and the tokens that it is cut to."""
+        heads, (rows, entries, depths) = self.drafter.heads(), taught.shape
+        for number, head in enumerate(heads):
+            served = taught if len(heads) == 1 else taught & (torch.arange(depths) == number)
+            if not (self.sampler and batch.seeds):
+                yield served.flatten().nonzero()[:, 0], head, None
+                continue
+            for row in range(rows):
+                own = self.draft_ids[batch.trace.tokens[row]]
+                sample = self.sampler(own[own >= 0], batch.seeds[row])
+                pairs = served[row].flatten().nonzero()[:, 0] + row * entries * depths
+                yield pairs, head.index_select(0, upload(sample.ids, head.device)), sample
+
+    def _chunks(
+        self, trace: Trace, sources: Tensor, labels: Tensor, weights: Tensor, sample: Sample | None
+    ) -> Iterator[Targets]:
+        hidden, head, offsets = trace.states[FINAL].flatten(0, 1), self.teacher, None
+        if sample:
+            head, offsets = head.restrict(upload(sample.ids, hidden.device)), upload(sample.offsets, hidden.device)
+        size = chunk_rows(hidden.device, len(head.weight))
         for start in range(0, len(sources), size):
             span, teacher = slice(start, start + size), None
             distinct, repeats = sources[span].unique_consecutive(return_inverse=True)
             if self.options.loss != "ce" or self.drafter.needs_acceptance:
-                teacher = (
-                    self.teacher(hidden[upload(distinct, hidden.device)])
-                    .div_(self.options.teacher_temperature)
-                    .log_softmax(-1)
-                )
+                teacher = head(hidden[upload(distinct, hidden.device)]).div_(self.options.teacher_temperature)
+                teacher = (teacher if offsets is None else teacher.add_(offsets)).log_softmax(-1)
                 if self.reduced and self.whole_teacher:
                     teacher = teacher.index_select(1, self.vocabulary)
                 # Far in the tail, exp gives subnormal numbers, on which processors are very slow.
                 teacher.clamp_(min=-60)
-            yield Targets(labels[span], weights[span], teacher, upload(repeats, hidden.device))
+            yield Targets(labels[span], weights[span], teacher, upload(repeats, hidden.device), offsets)
 
 
 def chain_passes(batch: Batch, hits: Tensor) -> tuple[int, int]:

@@ -18,9 +18,9 @@ STAGE2_STEPS = {"fms_fsdp": 6 / 21, "tuned": 0.02}
 # Small steps suit a CPU, which is as quick for each token on few as on many. A GPU needs large ones to be kept busy.
 DEVICE_DEFAULTS: dict[str, dict[str, int]] = {
     "cpu": {
-        "seq_length": 256,
-        "batch_size": 4,
-        "draft_vocab_size": 4096,
+        "seq_length": 1024,
+        "batch_size": 1,
+        "draft_vocab_size": 8192,
         "answer_length": 192,
         "generation_batch_size": 192,
         "stage2_batch_size": 16,
@@ -61,6 +61,8 @@ def with_defaults(config: TrainConfig, device_type: str, world_size: int, ranks_
     else:
         config = fill(config, minutes=MINUTES)
     config = fill(config, sharding_strategy="ddp", tp_size=ranks_per_node, validation_share=0.02, optimizer="muon")
+    if config.engine in ("vllm", "sglang"):  # they serve on a GPU, wherever the drafter was trained
+        config = fill(config, draft_vocab_size=DEVICE_DEFAULTS["cuda"]["draft_vocab_size"])
     defaults = DEVICE_DEFAULTS[device_type]
     config = fill(config, **defaults, global_batch_size=(config.batch_size or defaults["batch_size"]) * world_size)
     resolved = narrowed(config, Resolved)

@@ -39,6 +39,7 @@ REPORTS, CHECKPOINTS = 50, 10
 def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: Plan, folder: RunFolder) -> Speculator:
     """Train, go on training or extend a finished run, and write the speculator folder."""
     start = choose_start(base, plan.config, plan.given, plan.record.facts if plan.has_weights else None)
+    start = start if plan.has_weights else start.for_layers_of(runner, base)
     if plan.config.engine:
         check_servable(plan.config.engine, start.family, start.shape, base.config)
     _check_same_run(plan, base, start)
@@ -63,16 +64,18 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     config = plan.resolve(
         learning_rate=drafter.learning_rate, n_speculator_heads=start.shape.depth, speculator_width=start.shape.width
     )
+    # On a CPU a large LM head would cost several times the rest of the drafter.
+    counts = corpus.token_counts() if corpus and config.recipe == "tuned" and world.device.type == "cpu" else None
     if config.num_steps is None:
         own_text = config.regenerate or bool(corpus and data.stored_columns(corpus))
-        throwaway = Trainer(copy.deepcopy(drafter), base.head, config, world)
+        throwaway = Trainer(copy.deepcopy(drafter), base.head, config, world, counts)
         plan.resolve(**sizing.step_counts(throwaway, sources, plan, own_text))
         del throwaway
     config = _schedule(plan, start)
     if position == plan.start and _has_more_text(plan):
         position = replace(position, row=0)  # a whole epoch leaves none of the new text out
 
-    trainer = Trainer(drafter, base.head, config, world)
+    trainer = Trainer(drafter, base.head, config, world, counts)
     if state:
         trainer.replica.load(state)
     del state

@@ -39,9 +39,8 @@ class Runner(Protocol):
     def check_lengths(self, read: int, generated: int) -> None:
         """Refuse, before any long work, if it cannot read or generate documents of these lengths."""
 
-    @property
-    def has_every_layer(self) -> bool:
-        """False for a server that extracts the hidden states of a few."""
+    def gives(self, layers: Iterable[int]) -> bool:
+        """False for a server that extracts the hidden states of other layers."""
 
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
         """The trace of packed rows."""
@@ -62,8 +61,6 @@ class Runner(Protocol):
 class LocalRunner:
     """The model in this process, loaded when it is first needed."""
 
-    has_every_layer = True
-
     def __init__(self, load: Callable[[], BaseModel]) -> None:
         self._load = load
 
@@ -76,6 +73,9 @@ class LocalRunner:
 
     def check(self, layers: Iterable[int]) -> None:
         """A model in this process gives any layer."""
+
+    def gives(self, layers: Iterable[int]) -> bool:
+        return True
 
     def check_lengths(self, read: int, generated: int) -> None:
         """It has the model's whole context."""

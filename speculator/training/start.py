@@ -18,13 +18,15 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.draft_vocabulary import commonest_tokens, weights_for_vocabulary
+from speculator.drafters.eagle3 import eagle3_taps
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
 from speculator.settings.drafter_settings import DrafterSettings
 from speculator.settings.resolved import Resolved
 from speculator.storage.locate import check_fit, find_checkpoint, find_speculator, speculator_in
 from speculator.storage.run_folder import RunFolder
-from speculator.training.drafter_flags import check_obeyed, inherited_shape, new_shape, unused_flags
+from speculator.training.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
+from speculator.training.runner import Runner
 from speculator.training.trace_sources import TraceSource, first_rows
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,13 @@ class Start:
     def resumed_from(self, checkpoint: Checkpoint) -> "Start":
         """A resume has all its weights already, so nothing is initialised."""
         return replace(self, existing=speculator_in(checkpoint).drafter, new_vocabulary=False)
+
+    def for_layers_of(self, runner: Runner, base: BaseDescription) -> "Start":
+        """A new EAGLE-3 reads the paper's layers, if those are what a server extracts."""
+        if self.family != "eagle3" or self.existing or runner.gives(self.taps):
+            return self
+        usual = eagle3_taps(base.config.num_hidden_layers)
+        return replace(self, shape=replace(self.shape, taps=usual)) if runner.gives(usual) else self
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -117,7 +126,7 @@ def choose_start(
         if config.speculator_tables == "base" and base.embedding.shape[1] != base.head.weight.shape[1]:
             raise UserError("This model's embedding and head differ in width. Add --speculator_tables=random.")
         whole = {} if FAMILIES[config.family].reduces_vocabulary else {"draft_vocab_size": 0}
-        start = Start(config.family, new_shape(base.config, config), whole)
+        start = Start(config.family, as_begun(new_shape(base.config, config), given, trained), whole)
     else:
         check_fit(speculator, base)
         drafter = speculator.drafter

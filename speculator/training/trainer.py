@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,9 +32,11 @@ class StepResult:
 
 
 class Trainer:
-    def __init__(self, drafter: Drafter, head: Head, config: Resolved, world: World) -> None:
+    def __init__(
+        self, drafter: Drafter, head: Head, config: Resolved, world: World, token_counts: np.ndarray | None = None
+    ) -> None:
         self.world = world
-        self.objective = Objective(drafter, head, subset(config, ObjectiveOptions))
+        self.objective = Objective(drafter, head, subset(config, ObjectiveOptions), token_counts)
         self.replica = Replica(self.objective, subset(config, ReplicaOptions), self.world)
 
     def step(self, parts: list[Part], learning_rate: float) -> StepResult:
