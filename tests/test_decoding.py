@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -147,3 +149,15 @@ def test_the_tree_shrinks_to_nothing_where_verifying_is_dear():
     cheap, dear = (Strategy(lookup=True, costs=[1 + step * size for size in range(8)]) for step in (0.01, 1.0))
     assert Drafting(cheap).propose(text, features, 20).tokens == [3, 1, 2, 3, 1, 2, 3, 1]
     assert Drafting(dear).propose(text, features, 20).tokens == [3]
+
+
+def test_a_drafter_that_keeps_missing_is_asked_less_often_and_still_reads_all_the_text():
+    base = tiny_base()
+    frozen = FrozenDrafter(drafter_for(base), base)
+    frozen.module.vocabulary = torch.zeros_like(frozen.module.vocabulary)
+    answer, features = [1] * 81 + [0] * 20, torch.randn(120, base.config.hidden_size)
+    with patch.object(frozen.module, "begin", wraps=frozen.module.begin) as begin:
+        list(replay(Strategy(frozen, costs=[1.0]), PROMPT, answer, features))
+    asked = [len(call.args[1]) - len(PROMPT) for call in begin.call_args_list]
+    assert asked == [*range(1, 9), *range(16, 89, 8), *range(89, 101)]
+    assert torch.equal(torch.cat([call.args[2] for call in begin.call_args_list]), features[: len(PROMPT) + 99])

@@ -23,7 +23,8 @@ def suits_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | 
         return False
     rows, _, tokens, _ = query.shape
     return (
-        mask.shape in ((count, 1, tokens, keys.shape[2]) for count in (1, rows))
+        len(mask) in (1, rows)
+        and mask.shape[1:] == (1, tokens, keys.shape[2])
         and keys.dtype == values.dtype in library.DTYPES
         and query.stride(3) == mask.stride(3) == 1
         and all(
@@ -37,15 +38,17 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: flo
     (rows, heads, tokens, _), (_, key_heads, slots, key_width) = query.shape, keys.shape
     query, mask = query.float(), mask.float()
     result = query.new_empty(rows, tokens, heads, values.shape[3])
-    library.call(
-        "attend",
-        *(query, *query.stride()[:3]),
-        *(keys, *keys.stride()[:2]),
-        *(values, *values.stride()[:2]),
-        *(mask, mask.stride(0) * (len(mask) > 1), mask.stride(2)),
-        *(_number(scale), result),
-        *(rows, key_heads, heads // key_heads, tokens, slots, key_width, values.shape[3], keys.element_size()),
-    )
+    arguments: list[library.Argument] = [
+        query,
+        *query.stride()[:3],
+        keys,
+        *keys.stride()[:2],
+        values,
+        *values.stride()[:2],
+    ]
+    arguments += [mask, mask.stride(0) * (len(mask) > 1), mask.stride(2), _number(scale), result]
+    sizes = rows, key_heads, heads // key_heads, tokens, slots, key_width, values.shape[3], keys.element_size()
+    library.call("attend", *arguments, *sizes)
     return result.to(values.dtype)
 
 

@@ -55,5 +55,7 @@ def _elementwise(kernel: str, result: Tensor, *operands: Tensor) -> Call:
 
 def _call(kernel: str, tensors: list[Tensor]) -> Call:
     padding = DIMENSIONS - tensors[-1].ndim
-    operands = (number for x in tensors for number in (x, x.element_size(), *[0] * padding, *x.stride()))
-    return kernel, *[1] * padding, *tensors[-1].shape, *operands
+    arguments: list[Argument] = [*[1] * padding, *tensors[-1].shape]
+    for tensor in tensors:
+        arguments += [tensor, tensor.element_size(), *[0] * padding, *tensor.stride()]
+    return kernel, *arguments

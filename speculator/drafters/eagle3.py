@@ -71,7 +71,7 @@ def later_taps(layers: int) -> tuple[int, ...]:
     return tapped_layers(layers, (2, 2 * layers // 3, layers - 1))
 
 
-def _wide_heads(width: int) -> dict[str, int]:
+def _wide_heads(width: int) -> dict[str, Any]:
     """Nothing for a model too narrow for three. transformers wants their count to divide the width."""
     heads = next((count for count in range(width // HEAD_WIDTH, 2, -1) if width % count == 0), None)
     return {"heads": heads, "key_heads": key_heads_for(heads), "head_width": HEAD_WIDTH} if heads else {}

@@ -28,6 +28,8 @@ SAMPLES = 4
 RECENT_LINES = 10
 # Held-out loss this far above the training loss means that the corpus is being learnt by heart.
 OVERFIT = 1.1
+# Twice the budget adds about this share to a chain's gain over 1.0. docs/benchmarks.md has the measurements.
+DOUBLING = 0.1
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,13 @@ class Run:
         if gain > 0.02:
             return f"More steps would help. More --minutes or --num_steps extend the run. {evidence}"
         return f"Neither is likely to help much; try a wider drafter or another family. {evidence}"
+
+    @property
+    def outlook(self) -> str:
+        if not self.result or not self.settings.minutes:
+            return ""
+        added = DOUBLING * (self.result["chain_acceptance_length"] - 1)
+        return f"Twice the time, --minutes={2 * self.settings.minutes:g}, should add about {added:.2f} to the chain."
 
     @property
     def commands(self) -> list[tuple[str, str, str]]:

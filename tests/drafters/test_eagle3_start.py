@@ -1,0 +1,50 @@
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from drafters.drafting import random_tokens, read
+from tiny import tiny_base
+from transformers import LlamaConfig
+
+from speculator.drafters.eagle3 import Eagle3, Eagle3Settings
+from speculator.settings.drafter_settings import DrafterSettings
+from speculator.training.drafter_flags import as_begun
+from speculator.training.objective import align
+from speculator.training.start import Start
+
+CONFIG = LlamaConfig(hidden_size=576, num_attention_heads=9, num_hidden_layers=30)
+
+
+@torch.no_grad()
+def test_a_new_eagle3_copies_from_a_thousand_tokens_back():
+    base = tiny_base(hidden_size=384, num_hidden_layers=2, initializer_range=0.005, max_position_embeddings=2048)
+    torch.manual_seed(0)
+    drafter = Eagle3(Eagle3.shape_for(base.config, Eagle3Settings())).initialize(base.embedding, base.head.weight)
+    drafter.prime(read(base, drafter, random_tokens(24, 128)))
+    passage = torch.arange(10, 70)[torch.randperm(60)]
+    trace = read(base, drafter, torch.cat([passage, torch.randint(70, 100, (1000,)), passage])[None])
+    batch = align(trace, 1)
+    drafts = drafter.logits(drafter.unroll(trace, batch.entries(base.device)), 0).argmax(-1)
+    assert (drafts == batch.tokens[..., 1:])[0, -51:-1].float().mean() > 0.8
+
+
+@pytest.mark.parametrize(("width", "heads"), [(576, (4, 4, 128)), (960, (6, 6, 128)), (4096, (32, 8, 128))])
+def test_heads_have_a_width_that_engines_take_and_a_count_that_transformers_does(width, heads):
+    shape = Eagle3.shape_for(LlamaConfig(hidden_size=width), Eagle3Settings())
+    assert (shape.heads, shape.key_heads, shape.head_width) == heads
+
+
+def test_a_run_of_the_first_release_keeps_its_shape():
+    new = Eagle3.shape_for(CONFIG, Eagle3Settings())
+    old = replace(new, taps=(2, 15, 27), rope_theta=1e6, heads=9, key_heads=9, head_width=64)
+    assert as_begun(new, DrafterSettings(), asdict(old) | {"taps": [2, 15, 27]}) == old != new
+
+
+@pytest.mark.parametrize(("extracted", "taps"), [({2, 15, 27}, (2, 15, 27)), ({2, 15, 20, 27, 29}, (2, 20, 29))])
+def test_a_server_that_extracts_the_papers_layers_serves_a_new_run(extracted, taps):
+    start, server = (
+        Start("eagle3", Eagle3.shape_for(CONFIG, Eagle3Settings())),
+        SimpleNamespace(gives=extracted.issuperset),
+    )
+    assert start.for_layers_of(server, SimpleNamespace(config=CONFIG)).taps == taps
