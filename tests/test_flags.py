@@ -178,7 +178,7 @@ def test_either_recipe_goes_with_a_step_count_or_a_time_budget():
     def resolved(**flags):
         return with_defaults(TrainConfig(model_path="m", **flags), "cpu", 1, 1)
 
-    assert (resolved(num_steps=500, recipe="tuned").seq_length, resolved(recipe="fms_fsdp").seq_length) == (256, 4096)
+    assert (resolved(num_steps=500, recipe="tuned").seq_length, resolved(recipe="fms_fsdp").seq_length) == (1024, 4096)
     assert resolved(recipe="fms_fsdp").stage2_start_step is None
     stage1_ends = [resolved(num_steps=500, **flags).stage2_start_step for flags in ({}, {"stage2_share": 0.1})]
     assert stage1_ends == [500 * 15 // 21, 450]

@@ -62,11 +62,11 @@ def test_a_run_too_large_for_its_container_is_refused_before_the_weights_load(
 def batch_sizes(monkeypatch, most=8):
     sizes, run_batch = [], generation._Generation._run_batch
 
-    def watched(self, numbers):
-        sizes.append(len(numbers))
-        if len(numbers) > most:
+    def watched(self, numbers, size):
+        sizes.append(size)
+        if size > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        run_batch(self, numbers)
+        run_batch(self, numbers, size)
 
     monkeypatch.setattr(generation._Generation, "_run_batch", watched)
     return sizes
@@ -78,7 +78,10 @@ def test_generation_sizes_its_batches_by_their_tokens(monkeypatch):
     monkeypatch.setattr(generation, "free_memory", lambda *_: room + 1)
     sizes = batch_sizes(monkeypatch)
     assert torch.equal(generate(base, REQUESTS, [FINAL]).tokens, expected.tokens)
-    assert sizes[0] == 2 and max(sizes) > 2 and sum(sizes) == 8  # the short prompts go together
+    assert sizes == [2]  # whose rows are refilled
+    monkeypatch.setattr(generation, "LONGEST_REFILL", 0)
+    assert torch.equal(generate(base, REQUESTS, [FINAL]).tokens, expected.tokens)
+    assert sizes[1] == 2 and max(sizes) > 2 and sum(sizes[1:]) == 8  # the short prompts go together
 
 
 def test_generation_that_runs_out_of_memory_halves_its_batch(monkeypatch):

@@ -5,11 +5,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tiny import tiny_model
 
-from fms_fsdp.data.shards import Shard
+from fms_fsdp.data.index import answer_starts
+from fms_fsdp.data.shards import Shard, read_shard
 from speculator.commands import train as train_command
 
-REPLAY = {"num_steps": 4, "stage2_start_step": 4, "checkpoint_interval": 2, "corpus_tokens": 300}
+REPLAY = {
+    "num_steps": 4,
+    "stage2_start_step": 4,
+    "checkpoint_interval": 2,
+    "corpus_tokens": 300,
+    "generation_batch_size": 2,
+}
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +71,12 @@ def test_replay_tokens_must_fit_in_trace_gb_and_on_the_disk(train, refusal, tmp_
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6e7))
     assert "has 0.06 free" in refusal(train, tmp_path / "run", **run)
     assert not (tmp_path / "run/traces").exists()
+
+
+def test_answers_are_greedy_at_a_temperature_of_zero(train, tiny_folder, tmp_path):
+    train(tmp_path, **REPLAY, answer_temperature=0, base_dtype="fp32")
+    model, documents = tiny_model(), list(read_shard(tmp_path / "corpus/shard_000000.arrow"))
+    for document in documents:
+        tokens, start = torch.tensor(document["tokens"]).long(), answer_starts(document)[-1]
+        assert torch.equal(model(tokens[None]).logits[0, start - 1 : -1].argmax(-1), tokens[start:])
+    assert documents

@@ -14,8 +14,12 @@ BLOCK = 16
 
 def has_attention_kernel(config: Any, embedding: Tensor) -> bool:
     """Whether `suits_attention` will hold for this model, on a cache of whole blocks."""
-    width = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
-    return bool(library.KERNELS) and embedding.is_cpu and embedding.dtype in library.DTYPES and width % BLOCK == 0
+    widths = (
+        getattr(x, "head_dim", None) or x.hidden_size // getattr(x, "num_attention_heads", 1)
+        for x in config.per_layer_config
+    )
+    suited = bool(library.KERNELS) and embedding.is_cpu and embedding.dtype in library.DTYPES
+    return suited and all(width % BLOCK == 0 for width in widths)
 
 
 def suits_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> bool:

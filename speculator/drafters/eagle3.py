@@ -91,7 +91,7 @@ class Eagle3Layer(Layer):
 
 class Eagle3(Drafter):
     Settings, Shape = Eagle3Settings, Eagle3Shape
-    learning_rate = 8e-4
+    learning_rate, corpus_share = 8e-4, 0.4
     trains_across_documents = True
     export_names: ClassVar = {"embedding": "embed_tokens.weight", "midlayer": "layers.0"}
 

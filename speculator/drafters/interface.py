@@ -71,6 +71,8 @@ class Drafter(nn.Module, ABC):
     Settings: ClassVar[Any] = FamilySettings
     Shape: ClassVar[Any] = FamilyShape
     learning_rate: ClassVar[float]
+    # Of a time budget. What is left should train for two or three epochs: more only memorise the corpus.
+    corpus_share: ClassVar[float] = 0.6
     # The flags that fms-fsdp's recipe sets for this family.
     recipe: ClassVar[dict[str, Any]] = {}
     # The first part of each name in the state dict that engines spell otherwise.

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from fms_fsdp.data.shards import is_intact, read_shard
 from fms_fsdp.metrics import Stopwatch, now, seconds_for
+from speculator.drafters import FAMILIES
 from speculator.settings.resolved import Resolved
 from speculator.training.run_plan import Plan
 from speculator.training.trace_sources import TraceSource, step_parts
 from speculator.training.trainer import Trainer
 
-# The base model's passes are the cost, and new text helps more than another epoch on the old.
-CORPUS_SHARE = 0.6
 # With --num_steps, the corpus is sized for this many epochs.
 EPOCHS = 3
 # Stage 2 uses each costly token once. It matters less where stage 1 already read the model's own text.
@@ -32,7 +31,7 @@ def most_shard_rows(corpus_tokens: int, length: int) -> int:
 def corpus_tokens(plan: Plan, rate: Callable[[], float], length: int) -> int:
     """The size of the model's own corpus. `rate` measures the tokens that it writes in a second."""
     if plan.budgeted:
-        tokens = rate() * plan.seconds_left * CORPUS_SHARE
+        tokens = rate() * plan.seconds_left * _corpus_share(plan)
         # The last shard overshoots by half its size, on average.
         tokens -= min(plan.config.generation_batch_size * length, tokens / 2) / 2
     else:
@@ -55,10 +54,14 @@ def replay_tokens(plan: Plan, available: int, rate: Callable[[], float], fits: C
     if earlier == [0]:
         return 0
     if plan.budgeted:
-        tokens = min(available, sum(earlier) + max(int(rate() * plan.seconds_left * CORPUS_SHARE), 0))
+        tokens = min(available, sum(earlier) + max(int(rate() * plan.seconds_left * _corpus_share(plan)), 0))
     else:
         tokens = available if available < _stage1_tokens(plan.config) else 0  # storing pays from the second epoch on
     return max([*earlier, tokens if fits(tokens) else 0])
+
+
+def _corpus_share(plan: Plan) -> float:
+    return FAMILIES[plan.record.facts["drafter"]].corpus_share
 
 
 def _stage1_tokens(config: Resolved) -> int:
@@ -91,7 +94,7 @@ def step_counts(trainer: Trainer, sources: dict[int, TraceSource], plan: Plan, o
         step(2, 0)
     second = now(world.device) - before
     # However long the corpus took, training keeps half of its share.
-    seconds = max(plan.seconds_left, plan.seconds_allowed * (1 - CORPUS_SHARE) / 2)
+    seconds = max(plan.seconds_left, plan.seconds_allowed * (1 - _corpus_share(plan)) / 2)
     seconds = (seconds - (now(world.device) - start)) * (1 - OVERHEAD)
 
     if config.stage2_start_step is None:

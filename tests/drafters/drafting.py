@@ -67,7 +67,7 @@ def unrolled_logits(drafter, trace, positions=None, depth=None):
     depth = depth or drafter.shape.depth
     positions = range(trace.tokens.shape[1] - depth) if positions is None else positions
     outputs, heads = drafter.unroll(trace, entries_at(trace.tokens, positions, depth)), drafter.heads()
-    return torch.stack([outputs[:, :, d] @ heads[min(d, len(heads) - 1)].T for d in range(depth)], dim=2)
+    return torch.stack([outputs[:, :, d] @ heads[min(d, len(heads) - 1)].float().T for d in range(depth)], dim=2)
 
 
 def decoded_logits(drafter, cache, tokens, features, paths):

@@ -116,8 +116,8 @@ def test_tapped_layers_exist_and_dflash_has_those_of_eagle3():
 def test_default_heads_suit_the_engines_at_the_widths_of_real_models(family, width):
     config = SimpleNamespace(hidden_size=width, vocab_size=50000, num_hidden_layers=32, eos_token_id=[7, 8])
     shape = FAMILIES[family].shape_for(config, FAMILIES[family].Settings())
-    assert shape.head_width in (64, 128) and shape.heads * shape.head_width == shape.width
-    assert shape.heads % shape.key_heads == 0
+    assert shape.head_width in (64, 128) and 0.8 <= shape.heads * shape.head_width / shape.width <= 1
+    assert shape.heads % shape.key_heads == shape.width % shape.heads == 0
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_an_untrained_drafter_continues_a_repeat(family):
     torch.manual_seed(0)
     drafter = FAMILIES[family](FAMILIES[family].shape_for(base.config, FAMILIES[family].Settings()))
     drafter.initialize(base.embedding, base.head.weight)
-    drafter.prime(read(base, drafter, torch.randint(2, VOCAB_SIZE, (16, 128))))
+    drafter.prime(read(base, drafter, torch.randint(2, VOCAB_SIZE, (32, 128))))
 
     tokens = (2 + torch.randperm(VOCAB_SIZE - 2)[:30]).repeat(1, 2)
     drafts = unrolled_logits(drafter, read(base, drafter, tokens), range(30, 57), depth=1).argmax(-1)

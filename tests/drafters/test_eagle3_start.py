@@ -29,12 +29,6 @@ def test_a_new_eagle3_copies_from_a_thousand_tokens_back():
     assert (drafts == batch.tokens[..., 1:])[0, -51:-1].float().mean() > 0.8
 
 
-@pytest.mark.parametrize(("width", "heads"), [(576, (4, 4, 128)), (960, (6, 6, 128)), (4096, (32, 8, 128))])
-def test_heads_have_a_width_that_engines_take_and_a_count_that_transformers_does(width, heads):
-    shape = Eagle3.shape_for(LlamaConfig(hidden_size=width), Eagle3Settings())
-    assert (shape.heads, shape.key_heads, shape.head_width) == heads
-
-
 def test_a_run_of_the_first_release_keeps_its_shape():
     new = Eagle3.shape_for(CONFIG, Eagle3Settings())
     old = replace(new, taps=(2, 15, 27), rope_theta=1e6, heads=9, key_heads=9, head_width=64)

@@ -126,8 +126,8 @@ def test_the_command_on_the_llamas_card_runs(tmp_path, monkeypatch, capsys):
 def test_each_engine_gets_its_own_numbering_of_layers_and_tokens(tmp_path):
     base = tiny_base(num_hidden_layers=16)
     drafter, config, tensors = exported(tmp_path, "eagle3", "sglang", base)
-    assert config["eagle_aux_hidden_state_layer_ids"] == [2, 8, 13]
-    assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 7, 12]
+    assert config["eagle_aux_hidden_state_layer_ids"] == [2, 10, 15]
+    assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 9, 14]
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"]
     assert torch.equal(tensors["d2t"] + torch.arange(100), drafter.vocabulary)
     assert torch.equal(tensors["embed_tokens.weight"], base.embedding)

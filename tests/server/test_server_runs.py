@@ -124,7 +124,7 @@ def test_a_signal_to_stop_does_not_wait_for_a_server_that_is_down(tiny_folder, t
 
 def test_two_ranks_write_the_corpus_of_one_and_keep_it_when_they_resume(tiny_folder, train, tmp_path):
     run = {**SMALL_RUN, **BRIEF, "model_path": tiny_folder, "global_batch_size": 4, "generation_batch_size": 2}
-    run |= {"corpus_tokens": 400, "stage2_batch_size": 2}
+    run |= {"corpus_tokens": 400, "stage2_batch_size": 2, "mixed_precision": False}
     with extracting(tiny_folder, tmp_path / "states", **SHAPE) as server:
         _, alone = train(tmp_path / "one", server=server.url, **run)
         command, log = ["train", *flags(ckpt_save_path=tmp_path / "two", server=server.url, **run)], tmp_path / "log"
