@@ -280,12 +280,12 @@ def test_the_corpus_asks_as_a_server_does_and_trains_only_the_answer(shape):
     tokenizer = shape.tokenizer(enable_thinking=False)
     base = SimpleNamespace(tokenizer=tokenizer, end_tokens=frozenset([0]), context_length=512)
     requests = (CorpusPrompts(base, 32, 0).request(0, row) for row in range(20))
-    question, reply = next(request.turns for request in requests if len(request.turns) > 2)[:2]
+    question, reply = next(request.turns for request in requests if not request.turns[0].counts)[:2]
     text = tokenizer.decode(question.given).removeprefix("<user>") + "?"
     served = tokenizer.apply_chat_template([user(text)], add_generation_prompt=True, enable_thinking=False)
     assert [*question.given, *tokenizer.encode("?"), *reply.given] == served["input_ids"]
     assert tokenizer.convert_tokens_to_ids("<bot>") in question.stop
-    assert (question.counts, reply.counts) == (False, True)
+    assert reply.counts
 
 
 def test_a_chat_past_the_limits_is_refused(tmp_path, monkeypatch):

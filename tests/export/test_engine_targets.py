@@ -1,6 +1,7 @@
 """What a run and an export say about the engines' hidden states of a base model."""
 
 import json
+from dataclasses import replace
 import re
 
 import pytest
@@ -47,8 +48,10 @@ def test_a_run_says_so_before_it_loads_the_model(tmp_path, caplog, monkeypatch):
 
 def test_layers_that_sglang_would_shift_for_deepseek_are_refused(tmp_path):
     config = AutoConfig.for_model("deepseek_v3", architectures=["DeepseekV3ForCausalLM"])
+    early = make_drafter("eagle3", tiny_base())
+    early.shape = replace(early.shape, taps=(1, 2))
     with pytest.raises(UserError, match="layer 2"):
-        export(Speculator(make_drafter("eagle3", tiny_base(num_hidden_layers=2)), "base", config), "sglang", tmp_path)
+        export(Speculator(early, "base", config), "sglang", tmp_path)
     export(Speculator(make_drafter("eagle3", tiny_base(num_hidden_layers=8)), "base", config), "sglang", tmp_path)
     assert (
         json.loads((tmp_path / "config.json").read_text())["eagle_config"]["eagle_aux_hidden_state_layer_ids"][0] == 1

@@ -79,7 +79,7 @@ def test_a_run_reports_before_and_after_and_transformers_loads_what_it_trained(m
     # The last token then all but decides the next, which a head can learn in a few steps.
     edit_shards(model, lambda shards: shards[0]["model.embed_tokens.weight"].mul_(100))
     flags = {"num_steps": 30, "stage2_start_step": 28, "checkpoint_interval": 30, "eval_prompts": 3, "eval_tokens": 24}
-    _, metrics = train(run, model_path=model, evaluate=True, **flags, **MTP_RUN)
+    _, metrics = train(run, model_path=model, evaluate=True, base_dtype="fp32", **flags, **MTP_RUN)
     result = json.loads((run / "evaluation.json").read_text())
     assert metrics[27]["loss"] < 0.8 * metrics[0]["loss"]
     assert (

@@ -111,7 +111,8 @@ def test_every_layout_on_two_gpus_gives_the_losses_of_a_cpu(space, base, shardin
         expected = space.metrics(f"{name}-cpu")
     else:
         expected = losses(space, f"{family}-cpu", family)
-    assert found == pytest.approx(expected, abs=1e-3 if REAL else 1e-4)
+    # A corpus stores its states in bfloat16, where two kernels' last digits can round apart.
+    assert found == pytest.approx(expected, abs=1e-3 if REAL or "data_path" in others else 1e-4)
 
 
 SIXTEEN_BITS = [(family, {"param_dtype": "bf16"}) for family in FORMATS] + [("eagle3", {"param_dtype": "fp16"})]
