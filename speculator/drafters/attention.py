@@ -18,8 +18,8 @@ from speculator.drafters.flash_attention import FlashToText
 # Fused kernels want head widths and lengths that are multiples of this.
 ALIGNMENT = 8
 # A CPU's kernel works through every key, masked or not. So there the queries go in blocks, each with the keys up to the
-# last one that it sees, which halves the work on a long row.
-CPU_QUERIES = 256
+# last one that it sees, which halves the work on a long row. Those are rounded up, to make few shapes.
+CPU_QUERIES, CPU_KEY_STEP = 256, 64
 # For so few, a GPU is sooner done with the plain formula than with preparing a fused kernel for a new shape.
 FEW_PATHS = 64
 
@@ -139,7 +139,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, width: in
     size = CPU_QUERIES if query.is_cpu else visible.shape[1]
     blocks = []
     for queries, mask in zip(query_heads.split(size, dim=2), visible[:, None].split(size, dim=2)):
-        seen = slice(int(mask.flatten(0, 2).any(0).nonzero()[-1]) + 1 if size < visible.shape[1] else None)
+        last = int(mask.flatten(0, 2).any(0).nonzero()[-1]) if size < visible.shape[1] else mask.shape[-1]
+        seen = slice((last // CPU_KEY_STEP + 1) * CPU_KEY_STEP)
         pair = key[:, :, seen], value[:, :, seen]
         blocks.append(F.scaled_dot_product_attention(queries, *pair, mask[..., seen], scale=width**-0.5))
     return torch.cat([block.transpose(1, 2) for block in blocks], dim=1).unflatten(1, query.shape[1:3])

@@ -22,6 +22,8 @@ from speculator.training.sampled_softmax import Sample, Sampler, is_worth_sampli
 # A chunk has enough rows for its products to run at full speed, unless that would be too many logits.
 CHUNK_ROWS = {"cpu": 1024, "cuda": 4096}
 CHUNK_LOGITS = 2**27
+# A long row's entries are padded to a multiple of this, since libraries prepare a kernel for each new shape.
+ENTRY_STEP = 64
 
 
 def chunk_rows(device: torch.device, vocabulary: int) -> int:
@@ -55,7 +57,9 @@ def align(trace: Trace, depth: int, share: float = 1.0, seeds: Sequence[Sequence
         for row, seed in enumerate(seeds):
             candidates = np.random.default_rng(list(seed)).permutation(chosen[row].nonzero()[:, 0].numpy())
             chosen[row, candidates[int(np.ceil(share * len(candidates))) :]] = False
-    positions = chosen.long().argsort(dim=1, descending=True, stable=True)[:, : max(int(chosen.sum(1).max()), 1)]
+    count = max(int(chosen.sum(1).max()), 1)
+    count += -count % ENTRY_STEP if count > 4 * ENTRY_STEP else 0
+    positions = chosen.long().argsort(dim=1, descending=True, stable=True)[:, :count]
     at = torch.arange(rows)[:, None], positions
     return Batch(trace, positions, trace.tokens[:, ahead][at], (valid & chosen[..., None])[at], seeds)
 

@@ -20,6 +20,8 @@ STAGE2_SHARE = {"own text": 0.04, "other text": 0.15}
 # Reports, validation and checkpoints.
 OVERHEAD = 0.05
 FEW_STEPS = 50
+# A shared machine's speed changes from second to second, so a long run times its steps for longer.
+TIMED_SHARE, MOST_TIMED_STEPS = 0.02, 50
 log = logging.getLogger(__name__)
 
 
@@ -89,6 +91,11 @@ def step_counts(trainer: Trainer, sources: dict[int, TraceSource], plan: Plan, o
         trainer.step(step_parts(sources[stage], row, config, world, Stopwatch(world.device)), 0.0)
 
     first = seconds_for(lambda: step(1, next(rows)), world, 1 if sources[1].runner else 7)
+    if (more := min(int(plan.seconds_left * TIMED_SHARE / first), MOST_TIMED_STEPS)) > 7:
+        before = now(world.device)
+        for _ in range(more):
+            step(1, next(rows))
+        first = max(world.gather(now(world.device) - before)) / more
     before = now(world.device)
     if has_stage2:
         step(2, 0)
