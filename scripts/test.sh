@@ -10,7 +10,7 @@ if [ ! -x .venv/llama.cpp/bin/llama-server ]; then
 fi
 # The `speculators` package loads our exports. It caps the version of transformers, so it stays off our own path.
 if [ ! -d .venv/speculators/speculators ]; then
-    { .venv/bin/pip install --quiet loguru openai pydantic-settings &&
+    { .venv/bin/pip install --quiet httpx loguru openai pydantic-settings &&
         .venv/bin/pip install --quiet --no-deps --target .venv/speculators speculators==0.9.0 hs-connectors==0.9.0; } >&2 ||
         echo "The speculators package could not be installed." >&2
 fi

@@ -1,6 +1,6 @@
 """Our EAGLE-3 against the `speculators` package's: one corpus with its hidden states, equal minutes, one evaluator.
 
-The package's model, loss, noise, optimizer and schedule are its own defaults, but for what `_settings` changes.
+The package's model, loss, optimizer and schedule are its own defaults, but for what `_settings` changes.
 """
 
 import argparse
@@ -99,7 +99,7 @@ class _Package:
                     break
                 trace = replay_rows([stream.row(row)], self.columns, device)
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    model(*self._inputs(trace, settings.noise_std), **options)[1].backward()
+                    model(*self._inputs(trace), **options)[1].backward()
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 for optimizer in optimizers:
                     optimizer.param_groups[0]["lr"] = rate * min(done / WARM_UP_SHARE, 1 - done)
@@ -122,9 +122,8 @@ class _Package:
         config = self.setting.config()
         return Stream(self.corpus, config.seq_length * config.batch_size, 0, list(self.columns.values()), held_out)
 
-    def _inputs(self, trace: Trace, noise: float) -> tuple[torch.Tensor, ...]:
+    def _inputs(self, trace: Trace) -> tuple[torch.Tensor, ...]:
         features = torch.cat([trace.states[layer] for layer in self.taps], dim=-1)[:, :-1].float()
-        features += 2 * noise * (torch.rand_like(features) - 0.5)
         same = trace.documents[:, 1:] == trace.documents[:, :-1]
         ids = (
             trace.tokens[:, 1:],

@@ -1,8 +1,8 @@
 """What a run and an export say about the engines' hidden states of a base model."""
 
 import json
-from dataclasses import replace
 import re
+from dataclasses import replace
 
 import pytest
 from drafters.drafting import make_drafter

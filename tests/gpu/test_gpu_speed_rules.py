@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpus import counting_waits, fallbacks, on_gpu
+from test_refilling import refilled
 from tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
 
-from fms_fsdp.base import flash
+from fms_fsdp.base import flash, generation
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.model import Layout
@@ -201,3 +202,12 @@ def test_in_bfloat16_answers_part_only_at_ties():
     sound, planted = on_gpu(mismatches_in_bfloat16)
     assert all(mismatch is None or mismatch["tie"] for mismatch in sound)
     assert not planted["tie"]
+
+
+def refill_on_a_gpu():
+    generation.CHECK_INTERVAL["cuda"] = 2
+    refilled("llama", "cuda")
+
+
+def test_refilled_rows_give_transformers_tokens_and_states():
+    on_gpu(refill_on_a_gpu)
