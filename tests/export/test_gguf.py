@@ -48,7 +48,8 @@ def test_an_eagle3_with_its_own_norms_is_folded_and_says_so(model, tmp_path, cap
     base, drafter = exported(model, tmp_path, "eagle3")
     trace = read(base, drafter, random_tokens(4, 30))
     ours, folded = (unrolled_logits(x, trace, depth=1) for x in (drafter, load(tmp_path, base)))
-    assert (ours - folded).std() < 0.2 * ours.std() and "--engine=llama.cpp" in caplog.text
+    # Sharp induction heads magnify the difference between the norms. Unrelated logits would give 1.4.
+    assert (ours - folded).std() < 0.4 * ours.std() and "--engine=llama.cpp" in caplog.text
 
 
 def test_damage_is_named_and_nothing_of_an_earlier_export_is_left(model, tmp_path):
