@@ -117,6 +117,7 @@ def test_default_heads_suit_the_engines_at_the_widths_of_real_models(family, wid
     config = SimpleNamespace(hidden_size=width, vocab_size=50000, num_hidden_layers=32, eos_token_id=[7, 8])
     shape = FAMILIES[family].shape_for(config, FAMILIES[family].Settings())
     assert shape.head_width in (64, 128) and 0.8 <= shape.heads * shape.head_width / shape.width <= 1
+    assert family == "eagle3" or shape.heads * shape.head_width == shape.width
     assert shape.heads % shape.key_heads == shape.width % shape.heads == 0
 
 
