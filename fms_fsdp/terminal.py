@@ -24,8 +24,6 @@ def take_terminal(*packages: str) -> None:
     """Show these packages' messages, from the first rank only, and hush the libraries. Call before importing them."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # On huge pages, torch's large tensors cost a CPU far fewer page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -20,7 +20,7 @@ from typing import Any
 import fire
 import torch
 
-from bench.decoding import decoding, plain_decoding, verification
+from bench.decoding import decoding, drafting, plain_decoding, verification
 from bench.generation import generation
 from bench.race import race
 from bench.setting import RANDOM, Setting
@@ -30,7 +30,7 @@ from fms_fsdp.mesh import fast_dtype, pick_device
 from fms_fsdp.terminal import take_terminal
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 
-QUICK_PARTS = step, stages, generation, verification, plain_decoding
+QUICK_PARTS = step, stages, generation, verification, plain_decoding, drafting
 PARTS = {part.__name__: part for part in (*QUICK_PARTS, training, eagle3_step, decoding, race)}
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": RANDOM}
 

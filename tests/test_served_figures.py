@@ -16,6 +16,7 @@ from fms_fsdp.base.generation import sample_top_k
 from fms_fsdp.data.prompts import read_prompts
 from speculator.cli import main
 from speculator.decoding.decoder import Sampling
+from speculator.drafters.draft_cache import DraftCache
 from speculator.evaluation.answers import Answer
 from speculator.evaluation.figures import chain_figures
 from speculator.evaluation.intervals import ratio_interval
@@ -96,7 +97,7 @@ def test_the_chains_that_vllm_gets_in_a_batch_are_those_of_our_decoder(finished_
     base = tiny_base()
     drafter, features, tokens = make_drafter("mlp", base), torch.randn(5, 32), random_tokens(5)
     for state, token, chain in zip(features, tokens, drafter.greedy_chains(features, tokens, 3)):
-        logits = decoded_logits(drafter, {}, token[None], state[None], chain[None, :2])[0]
+        logits = decoded_logits(drafter, DraftCache(), token[None], state[None], chain[None, :2])[0]
         assert torch.equal(drafter.vocabulary[logits.argmax(-1)], chain)
     with pytest.raises(speculator.UserError, match="another size"):
         find_mlp(str(finished_run), None, tiny_base(hidden_size=64).config)

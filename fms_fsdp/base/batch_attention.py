@@ -17,11 +17,13 @@ MANY_ROWS = 16
 BLOCK = 32
 
 
+def reads_in_place(keys: Tensor) -> bool:
+    return keys.is_cpu and len(keys) >= MANY_ROWS
+
+
 def key_storage(like: Tensor, capacity: int) -> Tensor:
-    """Room for [rows, heads, capacity, size] keys, laid out for `attend_in_place` where that is the quicker way."""
+    """Room for [rows, heads, capacity, size] keys, laid out for `attend_in_place`."""
     rows, heads, _, size = like.shape
-    if not like.is_cpu or rows < MANY_ROWS:
-        return like.new_empty(rows, heads, capacity, size)
     return like.new_empty(rows, heads, size, -(-capacity // BLOCK) * BLOCK).mT
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.batch_attention import key_storage
+from fms_fsdp.base.batch_attention import key_storage, reads_in_place
 from fms_fsdp.devices import upload
 
 
@@ -13,10 +13,11 @@ class KVCache:
     """All rows write the same slots. What a slot means, and who sees it, is up to the positions and the mask.
 
     Attention reads the first `span` slots, which is `length` rounded up to whole buckets. A captured pass has one
-    shape, so for those a bucket holds hundreds of slots.
+    shape, so for those a bucket holds hundreds of slots. So many layers' keys or values lie `together` in one tensor,
+    whose slots one operation can move.
     """
 
-    def __init__(self, capacity: int, bucket: int = 1) -> None:
+    def __init__(self, capacity: int, bucket: int = 1, together: int = 1) -> None:
         self.bucket, self.capacity = bucket, -(-capacity // bucket) * bucket
         self.length = 0
         self.wrapped = False  # it has been full, and `length` is now only where the next pass writes
@@ -24,6 +25,9 @@ class KVCache:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, [rows, heads, capacity, size]
         self.graphs: dict[Any, Any] = {}  # the passes that were captured on these tensors
         self._positions = torch.empty(0, 0, dtype=torch.long)
+        self._together = together
+        self._stacks: list[Tensor] = []
+        self._unused: dict[torch.Size, list[Tensor]] = {}  # the rest of the stacks, by shape
 
     @property
     def span(self) -> int:
@@ -50,11 +54,7 @@ class KVCache:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Fill one layer's newest slots, and return the keys and values that attention reads."""
         if layer not in self.layers:
-            room = values.new_empty(*values.shape[:2], self.capacity, values.shape[3])
-            shape = *keys.shape[:2], self.capacity, keys.shape[3]
-            self.layers[layer] = keys.new_empty(shape) if self.bucket > 1 else key_storage(keys, self.capacity), room
-            for stored in self.layers[layer] if self.bucket > 1 else ():
-                stored.zero_()  # a mask does not hide a NaN
+            self.layers[layer] = self._room(keys, self.bucket == 1 and reads_in_place(keys)), self._room(values)
         all_keys, all_values = self.layers[layer]
         for stored, new in (all_keys, keys), (all_values, values):
             if self.bucket > 1:  # by a tensor, which a captured pass can be given anew
@@ -63,21 +63,31 @@ class KVCache:
                 stored[:, :, self.length - new.shape[2] : self.length] = new
         return all_keys[:, :, : self.span], all_values[:, :, : self.span]
 
+    def _room(self, like: Tensor, in_place: bool = False) -> Tensor:
+        shape = torch.Size([*like.shape[:2], self.capacity, like.shape[3]])
+        if in_place:
+            self._stacks.append(key_storage(like, self.capacity))
+            return self._stacks[-1]
+        if not self._unused.get(shape):
+            # A bucket's empty slots are read, and a mask does not hide a NaN.
+            self._stacks.append((like.new_zeros if self.bucket > 1 else like.new_empty)(self._together, *shape))
+            self._unused[shape] = [self._stacks[-1][index] for index in range(self._together)]
+        return self._unused[shape].pop()
+
     def keep_slots(self, start: int, slots: list[int]) -> None:
         """Of the slots from `start` on, keep only these (ascending), closed up."""
         self.length = start + len(slots)
         if slots != list(range(start, self.length)):
             index = upload(torch.tensor(slots), self._positions.device)
             self._positions[:, start : self.length] = self._positions[:, index]
-            for pair in self.layers.values():
-                for stored in pair:
-                    stored[:, :, start : self.length] = stored.index_select(2, index)
+            for stack in self._stacks:
+                stack[..., start : self.length, :] = stack.index_select(-2, index)
 
     def repeat(self, rows: int) -> None:
         """Give a one-row cache, such as a shared prefix, to this many rows."""
         self._positions = self._positions.repeat(rows, 1)
         self.slots = torch.arange(self.length, device=self._positions.device)
-        prefixes, self.layers, self.graphs = self.layers, {}, {}
+        prefixes, self.layers, self.graphs, self._stacks, self._unused = self.layers, {}, {}, [], {}
         for layer, pair in prefixes.items():
             self.write(layer, *(stored[:, :, : self.length].expand(rows, -1, -1, -1) for stored in pair))
 

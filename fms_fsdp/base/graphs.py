@@ -2,20 +2,18 @@
 small operations, and starting them one by one takes longer than running them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.trace import FINAL
 from fms_fsdp.cpu.recording import Recording
-from fms_fsdp.fast_paths import report_failure
+from fms_fsdp.fast_paths import agrees, report_failure
 
-States = dict[int, Tensor]
+States = dict[Any, Tensor]
 Replay = Callable[[], None]
 # With more tokens in a row, a pass reads a prompt, whose shape will not come again.
 MOST_TOKENS = 64
@@ -29,41 +27,44 @@ class _Captured:
 
 
 class Graphs(ABC):
-    """A graph holds the addresses of a cache's tensors, so each cache keeps its own."""
-
-    name: str
     plain_runs: int  # of a shape, before it is captured
-    failed = False
+
+    def __init__(self, name: str) -> None:
+        self.name, self.failed = name, False
 
     @abstractmethod
     def _record(self, work: Callable[[], States]) -> tuple[Replay, States]: ...
 
-    def run(self, forward: Callable[..., States], cache: KVCache, layers: tuple[int, ...], *inputs: Tensor) -> States:
-        """`forward(*inputs)`"""
-        key = frozenset({*layers, FINAL}), *(tensor.shape for tensor in inputs)
-        if cache.graphs.get(key) == self.plain_runs and not self.failed:
+    def run(self, forward: Callable[..., States], kept: dict[Any, Any], kind: Hashable, *inputs: Tensor) -> States:
+        """`forward(*inputs)`. A graph holds the addresses of a cache's tensors, so it is `kept` with that cache, by
+        its `kind` and its inputs' shapes."""
+        key = kind, *(tensor.shape for tensor in inputs)
+        if kept.get(key) == self.plain_runs and not self.failed:
             try:
-                cache.graphs[key] = self._capture(forward, cache, inputs)
+                fixed = [tensor.clone() for tensor in inputs]
+                replay, outputs = self._record(partial(forward, *fixed))
+                kept[key] = _Captured(replay, fixed, outputs)
             except RuntimeError as failure:
                 report_failure(self.name, failure)
                 self.failed = True
-        if not isinstance(captured := cache.graphs.get(key, 0), _Captured):
-            cache.graphs[key] = captured + 1
+        if not isinstance(captured := kept.get(key, 0), _Captured):
+            kept[key] = captured + 1
             return forward(*inputs)
-        for fixed, new in zip(captured.inputs, (cache.slots, *inputs)):
-            fixed.copy_(new)
+        for held, new in zip(captured.inputs, inputs):
+            held.copy_(new)
         captured.replay()
-        return {layer: states.clone() for layer, states in captured.outputs.items()}
+        return {name: states.clone() for name, states in captured.outputs.items()}
 
-    def _capture(self, forward: Callable[..., States], cache: KVCache, inputs: Sequence[Tensor]) -> _Captured:
-        fixed = [tensor.clone() for tensor in (cache.slots, *inputs)]
-        cache.slots = fixed[0]
-        replay, outputs = self._record(partial(forward, *fixed[1:]))
-        return _Captured(replay, fixed, outputs)
+    def checked(self, work: Callable[["Graphs | None"], Sequence[Tensor]]) -> "Graphs | None":
+        """These graphs, if `work` gives the same with them as without."""
+        agreed = agrees(self.name, partial(self._try, work), partial(work, None))
+        return self if agreed and not self.failed else None
+
+    def _try(self, work: Callable[["Graphs"], Sequence[Tensor]]) -> Sequence[Tensor]:
+        return work(self)
 
 
 class CpuGraphs(Graphs):
-    name = "Replaying a recorded pass"
     plain_runs = 4  # recording takes as long as several passes, which only a shape that keeps coming repays
 
     def _record(self, work: Callable[[], States]) -> tuple[Replay, States]:
@@ -74,10 +75,10 @@ class CpuGraphs(Graphs):
 class CudaGraphs(Graphs):
     """They share one pool of memory."""
 
-    name = "Replaying a CUDA graph"
     plain_runs = 1  # which prepares its kernels
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         self._latest: torch.cuda.CUDAGraph | None = None  # torch frees a pool that no graph uses
 
@@ -93,13 +94,11 @@ class CudaGraphs(Graphs):
         self._latest = graph
         return graph.replay, outputs
 
-
-@contextmanager
-def forbidding_waits() -> Iterator[None]:
-    """A pass that waits for the device cannot be captured. This tells so without the harm of a failed capture."""
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    def _try(self, work: Callable[[Graphs], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """A pass that waits for the device cannot be captured. This tells so without the harm of a failed capture."""
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return work(self)
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

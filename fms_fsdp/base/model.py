@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.experts import active_parameters
 from fms_fsdp.base.flash import PackedRows, sample_rows, suits_flash
 from fms_fsdp.base.footprint import CACHE_BUCKET, Footprint, rows_per_read
-from fms_fsdp.base.graphs import MOST_TOKENS, CpuGraphs, CudaGraphs, Graphs, forbidding_waits
+from fms_fsdp.base.graphs import MOST_TOKENS, CpuGraphs, CudaGraphs, Graphs
 from fms_fsdp.base.taps import Tap, tapping
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
 from fms_fsdp.cpu.cache_attention import BLOCK
@@ -65,11 +65,12 @@ class BaseModel(BaseDescription, ABC):
 
     def new_cache(self, capacity: int, rows: int = 1) -> KVCache:
         """A few rows' cache is soon read, so it takes larger buckets, which makes for fewer shapes."""
+        together = len(self.blocks) if rows == 1 else 1
         if self.skips_hidden_slots:  # then an empty slot costs nothing but its memory
             slots = -(-max(capacity, min(ROOMY_CACHE, self.context_length) * (rows == 1)) // BLOCK) * BLOCK
-            return KVCache(slots, slots)
+            return KVCache(slots, slots, together)
         bucket = CACHE_BUCKET[self.device.type]
-        return KVCache(capacity, 2 * bucket if rows < 8 and bucket > 1 else bucket)
+        return KVCache(capacity, 2 * bucket if rows < 8 and bucket > 1 else bucket, together)
 
     @contextmanager
     def borrowed_cache(self, capacity: int) -> Iterator[KVCache]:
@@ -145,10 +146,17 @@ class BaseModel(BaseDescription, ABC):
         visible: Tensor | None,
     ) -> dict[int, Tensor]:
         cache.extend(positions)
-        forward, visible = partial(self._tapped, cache, layers), _over_span(visible, cache)
+        visible = _over_span(visible, cache)
         if replaying is None or visible is None:
-            return forward(tokens, positions, visible)
-        return replaying.run(forward, cache, layers, tokens, positions, visible)
+            return self._tapped(cache, layers, tokens, positions, visible)
+
+        def forward(slots: Tensor, *inputs: Tensor) -> dict[int, Tensor]:
+            cache.slots = slots
+            return self._tapped(cache, layers, *inputs)
+
+        return replaying.run(
+            forward, cache.graphs, frozenset({*layers, FINAL}), cache.slots, tokens, positions, visible
+        )
 
     def _tapped(
         self,
@@ -204,7 +212,7 @@ class BaseModel(BaseDescription, ABC):
         cuda = self.device.type == "cuda"
         if not (cuda or self.skips_hidden_slots):
             return None
-        replaying = CudaGraphs() if cuda else CpuGraphs()
+        replaying = CudaGraphs("Replaying a CUDA graph") if cuda else CpuGraphs("Replaying a recorded pass")
         shape = replaying.plain_runs + 3, 2, 1
         tokens = upload(torch.randint(len(self.embedding), shape, generator=torch.Generator()), self.device)
 
@@ -214,9 +222,7 @@ class BaseModel(BaseDescription, ABC):
                 self._cached_pass(how, cache, (), new, positions + at, None)[FINAL] for at, new in enumerate(tokens)
             ]
 
-        fast = partial(decode, replaying)
-        checked = agrees(replaying.name, forbidding_waits()(fast) if cuda else fast, partial(decode, None))
-        return replaying if checked and not replaying.failed else None
+        return replaying.checked(decode)
 
 
 def _over_span(visible: Tensor | None, cache: KVCache) -> Tensor | None:

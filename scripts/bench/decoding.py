@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -17,12 +18,13 @@ from fms_fsdp.metrics import now, seconds_for
 from speculator.decoding.costs import measure_costs
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
-from speculator.drafters.mlp import MLP
+from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.evaluation.measure import evaluate
 from speculator.storage.locate import find_speculator
 from speculator.training.drafter_flags import new_shape
 
 LOOKUP_TOKENS = 10
+PROMPT = list(range(100, 164))
 
 
 def verification(setting: Setting) -> dict[str, Any]:
@@ -31,9 +33,28 @@ def verification(setting: Setting) -> dict[str, Any]:
     return {f"{nodes}_nodes": costs[nodes - 1] for nodes in (4, 8, 16)}
 
 
+def drafting(setting: Setting) -> dict[str, Any]:
+    """A whole step of decoding with each family's chain, relative to a plain one. A longer acceptance is a gain."""
+    base = setting.decoding_base
+
+    def step(strategy: Strategy) -> float:
+        times = [now(base.device) for _ in decode(base, strategy, PROMPT, Sampling(NEW_TOKENS // 2))]
+        return median(later - earlier for earlier, later in pairwise(times))
+
+    return {family: step(Strategy.chain(_untrained(setting, family))) / step(Strategy()) for family in FROM_SCRATCH}
+
+
+def _untrained(setting: Setting, family: str) -> FrozenDrafter:
+    base = setting.decoding_base
+    torch.manual_seed(0)
+    with base.device:
+        new = FAMILIES[family](new_shape(base.config, setting.config(drafter=family)))
+    return FrozenDrafter(new.initialize(base.embedding, base.head.weight[new.vocabulary]), base)
+
+
 def plain_decoding(setting: Setting) -> dict[str, Any]:
     """One sequence with no draft. At best a token takes the time to read the weights once."""
-    base, stock, prompt = setting.decoding_base, setting.decoding_stock, list(range(100, 164))
+    base, stock, prompt = setting.decoding_base, setting.decoding_stock, PROMPT
     how = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
     decoders = {
         "ours": lambda: len(tokens_of(decode(base, Strategy(), prompt, Sampling(NEW_TOKENS)))),
@@ -61,7 +82,7 @@ def _share_outside_linear_layers(base: BaseModel) -> float:
     linear, seconds = Recording(), []
     linear.record(lambda: [*(layer(values) for layer, values in zip(layers, inputs)), base.logits(base.embedding[:1])])
     start = now(base.device)
-    for _ in decode(base, Strategy(), list(range(100, 164)), Sampling(NEW_TOKENS)):
+    for _ in decode(base, Strategy(), PROMPT, Sampling(NEW_TOKENS)):
         middle = now(base.device)
         linear.replay()
         seconds.append((middle - start, (start := now(base.device)) - middle))
@@ -81,10 +102,7 @@ def decoding(
     result = evaluate(base, strategy, setting.prompts[:: every[0]], Sampling(NEW_TOKENS))
     del result["answers"]
 
-    torch.manual_seed(0)
-    new = MLP(new_shape(base.config, setting.config()))
-    new.initialize(base.embedding.cpu(), base.head.weight.cpu()[new.vocabulary])
-    untrained = {"untrained": ours(base, replace(strategy, drafter=FrozenDrafter(new, base)))}
+    untrained = {"untrained": ours(base, replace(strategy, drafter=_untrained(setting, "mlp")))}
 
     def peer(**how: Any) -> Decoder:
         def decoder(prompt: list[int], sampling: Sampling) -> list[int]:

@@ -85,7 +85,7 @@ class PlainRecipe:
         with torch.autocast(hidden.device.type, dtype, enabled=dtype != torch.float32):
             state, loss = self.drafter._start(hidden), 0.0
             for depth in range(DEPTH):
-                state = self.drafter.advance({}, state, following[:, depth:][:, :length], depth)
+                state = self.drafter.step(state, following[:, depth:][:, :length], depth)
                 logits = self.drafter.logits(state["output"], depth)
                 loss = loss + F.cross_entropy(logits.flatten(0, 1), following[:, depth + 1 :][:, :length].flatten())
         loss.backward()

@@ -7,11 +7,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fms_fsdp.devices import upload
-from speculator.decoding.guesses import Beam, FrozenDrafter, Guesses, Path, Stepwise
+from speculator.decoding.guesses import OBSERVED, Beam, FrozenDrafter, Guesses, Path, Stepwise
 from speculator.decoding.lookup import Lookup, Matches
 from speculator.decoding.tree import Tree
-from speculator.drafters.interface import DraftCache
 
 __all__ = ["Drafting", "FrozenDrafter", "Strategy"]
 # A node less likely than this does not repay the drafter's work on it.
@@ -59,8 +57,9 @@ class Drafting:
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.lookup = strategy, Lookup()
-        self.cache: DraftCache = {}
-        self.unseen: list[Tensor] = []  # features that the drafter has not been given yet
+        self.cache = strategy.drafter.lend_cache(self) if strategy.drafter else None
+        self.features: list[Tensor] = []  # the latest
+        self.unseen = 0  # how many of them the drafter has not been given yet
         self.guessed: tuple[int, Guesses] = 0, {}  # a place in the text, and the drafter's guesses for it
         self.misses = 0
 
@@ -105,17 +104,18 @@ class Drafting:
 
     def _guesser(self, text: list[int], features: Tensor) -> Stepwise | Beam | None:
         drafter = self.strategy.drafter
-        if drafter is None:
+        if drafter is None or self.cache is None:
             return None
         place, guesses = self.guessed
         self.misses = 0 if place < len(text) and text[place] in guesses else self.misses + 1
         self.guessed = 0, {}
-        self.unseen.append(features)
+        self.features.append(features)
+        self.unseen += len(features)
         if self.strategy.min_probability and self.misses > PATIENCE and self.misses % PATIENCE:
             return None
-        features, self.unseen = torch.cat(self.unseen), []
-        state = drafter.module.begin(self.cache, upload(torch.tensor(text), features.device), features)
-        return (Stepwise if features.is_cpu else Beam)(drafter, self.cache, state, self.strategy.breadth)
+        features = torch.cat(self.features)[-max(self.unseen, OBSERVED[drafter.device.type]) :]
+        self.features, self.unseen = [features], 0
+        return drafter.guesser(self.cache, text, features, self.strategy.breadth)
 
     def _children(self, node: _Node, drafted: Guesses) -> list[_Node]:
         found = self.lookup.guesses(node.matches)

@@ -21,7 +21,7 @@ ALIGNMENT = 8
 # last one that it sees, which halves the work on a long row. Those are rounded up, to make few shapes.
 CPU_QUERIES, CPU_KEY_STEP = 256, 64
 # For so few, a GPU is sooner done with the plain formula than with preparing a fused kernel for a new shape.
-FEW_PATHS = 64
+FEW_PATHS = {"cpu": 1, "cuda": 64}
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def attend(
     query    [rows, paths, slots, heads, head width]
     shared   [rows, length, key heads, 2 * head width]
     own      [rows, paths, keys, key heads, 2 * head width], which every slot of the path sees
-    visible  a Visibility, or a mask [rows, paths, length]; None where every path sees the whole text
-    window   how many of the text's last positions a path sees, if not all. Not with a mask
+    visible  a Visibility, or a mask [rows, paths or 1, length]; None where every path sees the whole text
+    window   how many of the last visible positions a path sees, if not all. Only with `visible`
     causal   the slots are the last of the path's own keys, and each sees no later one
     """
     if isinstance(visible, Visibility):
@@ -70,8 +70,10 @@ def attend(
         if suits_flash(query.device, query.dtype) and _flash_agrees(query.device, query.dtype, width, windowed):
             return _flash(query, shared, own, visible, causal)
         return _masked(query, shared, own, visible.mask, causal)
-    if visible is None or (query.is_cuda and query.shape[1] <= FEW_PATHS):
-        return _plain(query, shared[:, -window:] if window else shared, own, visible, causal)
+    if visible is not None and window:
+        visible = visible & (visible.cumsum(-1) > visible.sum(-1, keepdim=True) - window)
+    if visible is None or visible.shape[1] <= FEW_PATHS[query.device.type]:
+        return _plain(query, shared, own, visible, causal)
     return _masked(query, shared, own, visible, causal)
 
 

@@ -4,6 +4,8 @@ transformers computes the projections, norms, rotations and routing. Its attenti
 """
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -20,22 +22,23 @@ IMPLEMENTATION = "speculator_drafts"
 ATTENTION_VARIANTS = "sliding_window", "softcap", "s_aux"
 
 
+@dataclass
 class DraftAttention:
     """The attention of one call of the layer, which keeps the keys and values that the call made.
 
-    Without `own`, the inputs are further text, and join `shared`. With it, each input is the next token of a path.
+    Without `own`, the inputs are text, and become `shared`. With it, each input is the next token of a path.
     """
 
-    def __init__(self, shared: Tensor | None, own: Tensor | None, visible: Visibility | Tensor | None) -> None:
-        self.shared: Any = shared
-        self.own: Any = own
-        self.visible = visible
+    shared: Any
+    own: Any
+    visible: Visibility | Tensor
+    store: Callable[[Tensor], Tensor] | None = None  # adds the inputs to an earlier text, and gives it all
 
     def __call__(self, query: Tensor, keys_values: Tensor) -> Tensor:
         if self.own is not None:
             self.own = torch.cat([self.own, keys_values[:, :, None]], dim=2)
         else:
-            self.shared = keys_values if self.shared is None else torch.cat([self.shared, keys_values], dim=1)
+            self.shared = self.store(keys_values) if self.store else keys_values
         return attend(query[:, :, None], self.shared, self.own, self.visible).squeeze(2)
 
 

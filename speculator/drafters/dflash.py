@@ -13,7 +13,8 @@ from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
 from speculator.drafters.copying import FITTED_TOKENS, fetch_anchor, recall_what_followed, regression
-from speculator.drafters.interface import DraftCache, Drafter, Entries, State
+from speculator.drafters.draft_cache import DraftCache
+from speculator.drafters.interface import Drafter, Entries, State
 from speculator.drafters.tables import LMHead
 from speculator.drafters.transformer import (
     Layer,
@@ -21,9 +22,7 @@ from speculator.drafters.transformer import (
     Rotary,
     TransformerSettings,
     TransformerShape,
-    cached_length,
     common_shape,
-    extend_cache,
     initialize_linears,
     sliding_shape,
     tapped_layers,
@@ -184,33 +183,29 @@ class DFlash(Drafter):
 
     def unroll(self, trace: Trace, entries: Entries) -> Tensor:
         positions = positions_in_documents(upload(trace.documents, entries.positions.device))
-        context = self._observe({}, self.features(trace.states), positions)
+        context = self._observe(self.features(trace.states), positions)
         visible = visible_from(entries.positions, trace.documents)
         slots = self._draft(entries.tokens[..., 0], entries.pick(positions) + 1, context, visible)
         return self._output(slots[:, :, : entries.tokens.shape[-1]], entries.tokens)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        seen = cached_length(cache)
-        positions = torch.arange(seen, seen + len(features), device=features.device)[None]
-        context = self._observe(cache, features[None], positions)
-        cache["slots"] = self._draft(tokens[None, -1:], positions[:, -1:] + 1, context, None)[0, 0]
-        return self.advance(cache, {}, tokens[-1:], 0)
+        new = self._observe(features[None], cache.entries)
+        context = [cache.write(layer, cache.entries, keys_values) for layer, keys_values in enumerate(new)]
+        slots = self._draft(tokens[None, -1:], cache.positions[:, -1:], context, cache.up_to(cache.entries[:, -1:]))
+        return self.advance(cache, {"slots": slots[0]}, tokens[-1:], 0)
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
-        return {"output": self._output(cache["slots"][depth].expand(len(tokens), -1), tokens)}
+        return {"slots": state["slots"], "output": self._output(state["slots"][:, depth], tokens)}
 
     def exported_weights(self) -> dict[str, Tensor]:
         weights = super().exported_weights()
         weights["fc.weight"] = weights["fc.weight"] * weights.pop("feature_scale")
         return weights
 
-    def _observe(self, cache: DraftCache, features: Tensor, positions: Tensor) -> list[Tensor]:
+    def _observe(self, features: Tensor, positions: Tensor) -> list[Tensor]:
         """Each layer's keys and values for the text."""
         context, rotation = self.hidden_norm(self.fc(features * self.feature_scale)), self.rotary(positions)
-        return [
-            extend_cache(cache, i, layer.self_attn.keys_values(context, rotation))
-            for i, layer in enumerate(self.layers)
-        ]
+        return [layer.self_attn.keys_values(context, rotation) for layer in self.layers]
 
     def _draft(self, anchors: Tensor, positions: Tensor, context: list[Tensor], visible: Any) -> Tensor:
         """[rows, anchors, depth, width]: the slots that predict, of the block that starts at each anchor."""

@@ -13,7 +13,8 @@ from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
 from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, regression
-from speculator.drafters.interface import DraftCache, Drafter, Entries, State
+from speculator.drafters.draft_cache import DraftCache
+from speculator.drafters.interface import Drafter, Entries, State
 from speculator.drafters.tables import Table
 from speculator.drafters.transformer import (
     Layer,
@@ -21,9 +22,7 @@ from speculator.drafters.transformer import (
     Rotary,
     TransformerSettings,
     TransformerShape,
-    cached_length,
     common_shape,
-    extend_cache,
     initialize_linears,
     key_heads_for,
     sliding_shape,
@@ -201,17 +200,15 @@ class Eagle3(Drafter):
         return torch.stack([state["output"] for state in states], dim=2)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        seen = cached_length(cache)
-        positions = torch.arange(seen, seen + len(features), device=features.device)[None]
-        residual, inputs = self._inputs(self._fuse(features[None]), tokens[None, -len(features) :])
-        shared = extend_cache(cache, 0, self.midlayer.self_attn.keys_values(inputs, self.rotary(positions)))
-        state = self._first(residual[:, -1:], inputs[:, -1:], positions[:, -1:], shared, None)
+        residual, inputs = self._inputs(self._fuse(features[None]), tokens[None, 1:])
+        shared = cache.write(0, cache.entries, self.midlayer.self_attn.keys_values(inputs, self.rotary(cache.entries)))
+        last = cache.entries[:, -1:]
+        state = self._first(residual[:, -1:], inputs[:, -1:], last, shared, cache.up_to(last))
         return {name: tensor[0] for name, tensor in state.items()}
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
-        position = tokens.new_full((1, 1), cached_length(cache) - 1 + depth)
-        row = {name: tensor[None] for name, tensor in state.items()}
-        row = self._next(row, tokens[None], position, cache["keys_values"][0], None)
+        row, last = {name: tensor[None] for name, tensor in state.items()}, cache.entries[:, -1:]
+        row = self._next(row, tokens[None], last + depth, cache.layers[0], cache.up_to(last))
         return {name: tensor[0] for name, tensor in row.items()}
 
     def exported_weights(self) -> dict[str, Tensor]:

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.trace import Trace
+from speculator.drafters.draft_cache import DraftCache
 
 # Where a batch of draft paths stands. Every tensor has one row for each path, so that the tree can pick and repeat
 # paths without knowing the family. `state["output"]` is what the head reads.
 State = dict[str, Tensor]
-# A drafter's KV cache, or whatever else it keeps of the accepted text during one generation. It starts empty.
-DraftCache = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +133,8 @@ class Drafter(nn.Module, ABC):
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
         """Decoding: observe newly accepted text, and give the one path at depth 0 of its last entry.
 
-        `tokens` is the whole text so far. `features` [new, width] belong to the positions not yet observed, which end
-        just before the last token.
+        `tokens` [new + 1] end the text, at `cache.positions`, and `features` [new, width] belong to all but the last.
+        Some may have been observed before. The host must not need any tensor's values, so that a GPU can capture it.
         """
 
     @abstractmethod

@@ -11,7 +11,8 @@ from fms_fsdp.base.trace import Trace, positions_in_documents
 from fms_fsdp.devices import upload
 from speculator.drafters.attention import attend, visible_from
 from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, fetch_previous
-from speculator.drafters.interface import DraftCache, Drafter, Entries, State
+from speculator.drafters.draft_cache import DraftCache
+from speculator.drafters.interface import Drafter, Entries, State
 from speculator.drafters.tables import Table
 from speculator.drafters.transformer import (
     Layer,
@@ -19,9 +20,7 @@ from speculator.drafters.transformer import (
     Rotary,
     TransformerSettings,
     TransformerShape,
-    cached_length,
     common_shape,
-    extend_cache,
     initialize_linears,
 )
 from speculator.drafters.whitening import whitening
@@ -90,29 +89,24 @@ class Llama(Drafter):
     def unroll(self, trace: Trace, entries: Entries) -> Tensor:
         tokens, documents = (upload(x, entries.positions.device) for x in (trace.tokens, trace.documents))
         every = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        hidden = self._read({}, tokens, positions_in_documents(documents), visible_from(every, trace.documents))
+        hidden = self._read(None, tokens, positions_in_documents(documents), visible_from(every, trace.documents))
         # Depth `d` is fed the token at `t+1+d`, which the one pass over the row has read already.
         last = tokens.shape[1] - 1
         fed = ((entries.positions + 1 + depth).clamp(max=last) for depth in range(entries.tokens.shape[-1]))
         return self._output(torch.stack([Entries(at, entries.tokens).pick(hidden) for at in fed], dim=2))
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        seen = cached_length(cache)
-        index = torch.arange(len(tokens), device=tokens.device)[None]
-        visible = index[:, None] <= index[:, seen:, None]
-        hidden = self._read(cache, tokens[None, seen:], index[:, seen:], visible)
-        own = cache["keys_values"][0].new_empty(
-            1, self.shape.layers, 0, self.shape.key_heads, 2 * self.shape.head_width
-        )
+        hidden = self._read(cache, tokens[None], cache.positions, cache.up_to(cache.positions))
+        own = cache.layers[0].new_empty(1, self.shape.layers, 0, self.shape.key_heads, 2 * self.shape.head_width)
         return {"own": own, "output": self._output(hidden[:, -1])}
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
-        rotation = self.rotary(tokens.new_full((), cached_length(cache) - 1 + depth))
+        rotation, visible = self.rotary(cache.positions[0, -1] + depth), cache.up_to(cache.positions[:, -1:])
         hidden, own = self.embed_tokens.embed(tokens)[None, :, None], []
         for index, layer in enumerate(self.layers):
             inputs = layer.input_layernorm(hidden)
             own.append(torch.cat([state["own"][None, :, index], layer.self_attn.keys_values(inputs, rotation)], dim=2))
-            attended = attend(layer.self_attn.query(inputs, rotation), cache["keys_values"][index], own[-1])
+            attended = attend(layer.self_attn.query(inputs, rotation), cache.layers[index], own[-1], visible)
             hidden = layer.finish(hidden, attended)
         return {"own": torch.stack(own, dim=2)[0], "output": self._output(hidden[0, :, 0])}
 
@@ -121,12 +115,13 @@ class Llama(Drafter):
         tables = {"embed_tokens.weight": self.embed_tokens, "lm_head.weight": self.lm_head}
         return weights | {self.export_name(name): table.multiplied_out() for name, table in tables.items()}
 
-    def _read(self, cache: DraftCache, tokens: Tensor, positions: Tensor, visible: Any) -> Tensor:
+    def _read(self, cache: DraftCache | None, tokens: Tensor, positions: Tensor, visible: Any) -> Tensor:
         """A causal pass over [rows, new] tokens, after those that `cache` holds."""
         hidden, rotation = self.embed_tokens.embed(tokens), self.rotary(positions)
         for index, layer in enumerate(self.layers):
             inputs = layer.input_layernorm(hidden)
-            shared = extend_cache(cache, index, layer.self_attn.keys_values(inputs, rotation))
+            shared = layer.self_attn.keys_values(inputs, rotation)
+            shared = cache.write(index, positions, shared) if cache else shared
             attended = attend(layer.self_attn.query(inputs, rotation)[:, :, None], shared, None, visible)
             hidden = layer.finish(hidden, attended.squeeze(2))
         return hidden

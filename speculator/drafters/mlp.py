@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fms_fsdp.base.trace import FINAL, Trace
-from speculator.drafters.interface import DraftCache, Drafter, Entries, FamilySettings, FamilyShape, State
+from speculator.drafters.draft_cache import DraftCache
+from speculator.drafters.interface import Drafter, Entries, FamilySettings, FamilyShape, State
 from speculator.drafters.tables import LMHead, centred
 from speculator.drafters.whitening import CHUNK_ROWS, WhitenedLinear, whitening
 
@@ -130,14 +131,17 @@ class MLP(Drafter):
         state = self._start(entries.pick(self.features(trace.states)))
         outputs = []
         for depth, tokens in enumerate(entries.tokens.unbind(-1)):
-            state = self.advance({}, state, tokens, depth)
+            state = self.step(state, tokens, depth)
             outputs.append(state["output"])
         return torch.stack(outputs, dim=2)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        return self.advance(cache, self._start(features[-1:]), tokens[-1:], 0)
+        return self.step(self._start(features[-1:]), tokens[-1:], 0)
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
+        return self.step(state, tokens, depth)
+
+    def step(self, state: State, tokens: Tensor, depth: int) -> State:
         factored = self.shape.table_width is not None
         hidden = state["hidden"]
         token = at(self.emb, depth)(self.base_embedding[tokens].to(hidden.dtype) if factored else tokens)
@@ -148,7 +152,7 @@ class MLP(Drafter):
         """[texts, steps], from each text's last hidden state and the token after it."""
         state, drafts = self._start(features), []
         for depth in range(steps):
-            state = self.advance({}, state, tokens, depth)
+            state = self.step(state, tokens, depth)
             tokens = self.vocabulary[self.logits(state["output"], depth).argmax(-1)]
             drafts.append(tokens)
         return torch.stack(drafts, dim=1)

@@ -5,6 +5,7 @@ Engines give it the model's final state and the next token, and then run it on i
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -17,7 +18,8 @@ from fms_fsdp.errors import UserError
 from speculator.drafters import FROM_SCRATCH
 from speculator.drafters.attention import visible_from
 from speculator.drafters.base_layer import DraftAttention, config_values, new_layer, new_norm, new_rotary, run_layer
-from speculator.drafters.interface import DraftCache, Drafter, Entries, FamilySettings, FamilyShape, State
+from speculator.drafters.draft_cache import DraftCache
+from speculator.drafters.interface import Drafter, Entries, FamilySettings, FamilyShape, State
 from speculator.drafters.mtp_checkpoint import StoredHead, find_head
 
 BORROWED = "vocabulary", "embedding", "head"
@@ -72,7 +74,9 @@ class MTP(Drafter):
         try:
             with torch.device("meta"):
                 drafter = cls(cls.shape_for(config, MTPSettings()))
-                drafter.begin({}, torch.zeros(2, dtype=torch.long), torch.zeros(1, config.hidden_size))
+                cache, features = DraftCache(), torch.zeros(1, config.hidden_size)
+                cache.move_to(2, features)
+                drafter.begin(cache, torch.zeros(2, dtype=torch.long), features)
         except Exception as error:  # another architecture's code may raise any kind
             raise stored.unusable(f"is a {config.model_type} layer that cannot be run here ({error})") from None
         stored.check(drafter.own_weights())
@@ -129,15 +133,14 @@ class MTP(Drafter):
         return torch.stack(outputs, dim=2)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        index, new = torch.arange(len(tokens) - 1, device=features.device)[None], slice(-len(features), None)
-        text = DraftAttention(cache.get("text"), None, index[:, None] <= index[:, new, None])
-        output = self._step(features[None], tokens[None, new], index[:, new], text)
-        cache["text"] = text.shared
+        text = DraftAttention(None, None, cache.up_to(cache.entries), partial(cache.write, 0, cache.entries))
+        output = self._step(features[None], tokens[None, 1:], cache.entries, text)
         return {"output": output[:, -1], "own": _no_keys(text.shared, 1)[0]}
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
-        positions = tokens.new_full((1, len(tokens)), cache["text"].shape[1] - 1 + depth)
-        paths = DraftAttention(cache["text"], state["own"][None], None)
+        last = cache.entries[:, -1:]
+        positions = (last + depth).expand(1, len(tokens))
+        paths = DraftAttention(cache.layers[0], state["own"][None], cache.up_to(last))
         output = self._step(state["output"][None], tokens[None], positions, paths)
         return {"output": output[0], "own": paths.own[0]}
 

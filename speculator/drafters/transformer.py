@@ -10,7 +10,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fms_fsdp.errors import UserError
-from speculator.drafters.interface import DraftCache, FamilySettings, FamilyShape
+from speculator.drafters.interface import FamilySettings, FamilyShape
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, [..., 1, head width]
 
@@ -88,18 +88,6 @@ def sliding_shape(window: int | None, layers: int) -> dict[str, Any]:
 def tapped_layers(layers: int, wanted: tuple[int, ...]) -> tuple[int, ...]:
     """Engines give a layer's states once and in the model's order, and not all can give the embedding's."""
     return tuple(sorted({min(max(layer, 1), layers - 1) for layer in wanted}))
-
-
-def extend_cache(cache: DraftCache, layer: int, keys_values: Tensor) -> Tensor:
-    """Add a layer's keys and values for newly accepted text, and give all that it has."""
-    held = cache.setdefault("keys_values", {})
-    held[layer] = torch.cat([held[layer], keys_values], dim=1) if layer in held else keys_values
-    return held[layer]
-
-
-def cached_length(cache: DraftCache) -> int:
-    """How many positions have been observed."""
-    return cache["keys_values"][0].shape[1] if "keys_values" in cache else 0
 
 
 class Rotary:

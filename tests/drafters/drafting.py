@@ -70,9 +70,14 @@ def unrolled_logits(drafter, trace, positions=None, depth=None):
     return torch.stack([outputs[:, :, d] @ heads[min(d, len(heads) - 1)].float().T for d in range(depth)], dim=2)
 
 
+def begin(drafter, cache, text, features):
+    cache.move_to(len(text), features)
+    return drafter.begin(cache, text[-len(features) - 1 :], features)
+
+
 def decoded_logits(drafter, cache, tokens, features, paths):
     """[paths, depth, draft vocabulary], as decoding computes them after `tokens` for paths of drafted tokens."""
-    state = drafter.begin(cache, tokens, features)
+    state = begin(drafter, cache, tokens, features)
     state = {name: tensor[[0] * len(paths)] for name, tensor in state.items()}
     logits = [drafter.logits(state["output"], 0)]
     for depth, fed in enumerate(paths.T, start=1):

@@ -32,11 +32,10 @@ class Medusa(Drafter):
         return self._outputs(entries.pick(self.features(trace.states)))[:, :, : entries.tokens.shape[-1]]
 
     def begin(self, cache, tokens, features):
-        cache["outputs"] = self._outputs(features[-1])
-        return self.advance(cache, {}, tokens[-1:], 0)
+        return self.advance(cache, {"outputs": self._outputs(features[-1:])}, tokens[-1:], 0)
 
     def advance(self, cache, state, tokens, depth):
-        return {"output": cache["outputs"][depth].expand(len(tokens), -1)}
+        return {"outputs": state["outputs"], "output": state["outputs"][:, depth]}
 
     def _outputs(self, hidden):
         return hidden[..., None, :] + F.silu(self.guesses(hidden)).unflatten(-1, (self.shape.depth, -1))

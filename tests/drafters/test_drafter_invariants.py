@@ -4,6 +4,7 @@ from drafters.drafting import VARIANTS, decoded_logits, entries_at, make_drafter
 from tiny import ARCHITECTURES, tiny_base
 
 from speculator.drafters import FROM_SCRATCH
+from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
@@ -26,13 +27,13 @@ def test_training_on_packed_rows_gives_the_logits_of_decoding(variant, architect
     ends = [0, 4, 5, 9, 17]
     trained = unrolled_logits(drafter, read(base, drafter, tokens, DOCUMENTS), [9 + end for end in ends])[1]
 
-    text, cache, seen = tokens[1, 9:], {}, 0
+    text, cache, seen = tokens[1, 9:], DraftCache(8), 0
     features = drafter.features(read(base, drafter, text[None]).states)[0]
     for expected, end in zip(trained, ends):
-        # The true path runs between two others, which must not disturb it or what is cached_length.
+        # The true path runs between two others, which must not disturb it or what is cached.
         paths = torch.stack([random_tokens(2, seed=1), text[end + 2 : end + 4], random_tokens(2, seed=2)])
         assert_close(decoded_logits(drafter, cache, text[: end + 2], features[seen : end + 1], paths)[1], expected)
-        seen = end + 1
+        seen = end // 2  # so some entries are observed again
 
 
 @every_pairing
@@ -86,7 +87,9 @@ def test_it_decodes_in_bfloat16(variant):
     drafter, tokens = make_drafter(variant, base), random_tokens(1, 12)
     states = read(base, drafter, tokens).states
     exact, rough = (
-        decoded_logits(drafter.to(dtype), {}, tokens[0], drafter.features(states)[0, :-1], random_tokens(2, 2))
+        decoded_logits(
+            drafter.to(dtype), DraftCache(), tokens[0], drafter.features(states)[0, :-1], random_tokens(2, 2)
+        )
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert (rough - exact).std() < 0.1 * exact.std()

@@ -23,6 +23,7 @@ from scipy.stats import chisquare
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
+from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
 from speculator.training.reporting import flops_per_target
 
@@ -137,7 +138,7 @@ def test_training_on_packed_rows_gives_the_logits_of_decoding(architecture, fold
     (_, drafter), tokens, states = opened(folder_of(architecture)), random_tokens(2, 30), random_states(2, 30)
     ends = [0, 4, 5, 9, 17]
     trained = unrolled_logits(drafter, trace_of(tokens, states, DOCUMENTS), [9 + end for end in ends])[1]
-    text, features, cache, seen = tokens[1, 9:], states[1, 9:], {}, 0
+    text, features, cache, seen = tokens[1, 9:], states[1, 9:], DraftCache(8), 0
     for expected, end in zip(trained, ends):
         paths = torch.stack([random_tokens(2, seed=1), text[end + 2 : end + 4], random_tokens(2, seed=2)])
         assert_close(decoded_logits(drafter, cache, text[: end + 2], features[seen : end + 1], paths)[1], expected)
@@ -210,7 +211,7 @@ def test_in_bfloat16_the_rotations_and_the_routers_biases_stay_exact(architectur
     vectors = {name: buffer.clone() for name, buffer in drafter.named_buffers() if buffer.ndim == 1}
     tokens, states = random_tokens(12), random_states(1, 11)[0]
     exact, rough = (
-        decoded_logits(drafter.to(dtype), {}, tokens, states.to(dtype), random_tokens(2, 1))
+        decoded_logits(drafter.to(dtype), DraftCache(), tokens, states.to(dtype), random_tokens(2, 1))
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert (rough - exact).abs().median() < 0.1 * exact.std()

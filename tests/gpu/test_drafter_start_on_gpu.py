@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from drafters.drafting import VARIANTS, entries_at, make_drafter, random_tokens, shape_of
+from drafters.drafting import VARIANTS, begin, entries_at, make_drafter, random_tokens, shape_of
 from drafters.test_drafter_parts import attend_path_by_path
 from gpus import counting_waits, on_gpu
 from tiny import tiny_base, tiny_model, tiny_tokenizer
@@ -17,6 +17,7 @@ from fms_fsdp.base.model import Layout
 from fms_fsdp.mesh import World, join_world
 from speculator.drafters import FAMILIES
 from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Entries
 from speculator.training.start import Start
 
@@ -87,12 +88,12 @@ def waits_in_drafting():
     with join_world("cuda") as world:
         for variant in VARIANTS:
             base, drafter = built(variant, world)
-            tokens, cache = random_tokens(1, 12), {}
+            tokens, cache = random_tokens(1, 12), DraftCache()
             states = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.taps).states
             text, features = tokens[0].to(world.device), drafter.features(states)[0]
             with counting_waits() as found[variant]:
                 for seen, length in (0, 9), (8, 12):
-                    state = drafter.begin(cache, text[:length], features[seen : length - 1])
+                    state = begin(drafter, cache, text[:length], features[seen : length - 1])
                     for depth in 1, 2:
                         state = drafter.advance(cache, state, text[:1], depth)
     return found

@@ -1,5 +1,7 @@
 """What keeps a GPU busy: few waits for it, few shapes, and flash attention. Counted, and never timed."""
 
+from itertools import pairwise
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -18,8 +20,9 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import World, pick_device
 from fms_fsdp.metrics import Stopwatch
 from fms_fsdp.options import parse
+from speculator.decoding import guesses
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
-from speculator.decoding.drafting import Strategy
+from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy
 from speculator.evaluation.answers import timed_answers
 from speculator.settings.train_settings import TrainConfig
 from speculator.training.drafter_flags import new_shape
@@ -72,8 +75,8 @@ def count_in_training_and_decoding():
         counts[family] = {"step": in_step, "masked attention": masked.call_count, "passes": []}
         for temperature in 0.0, 1.0:
             strategy, sampling = speculative_strategy(base, drafter, 8), Sampling(8, temperature)
-            list(decode(base, strategy, [5, 6, 7, 5, 6], sampling))
-            passes = decode(base, strategy, [5, 6, 7, 5, 6], sampling)
+            list(decode(base, strategy, [5, 6, 7] * 6, sampling))
+            passes = decode(base, strategy, [5, 6, 7] * 6, sampling)
             next(passes)
             for _ in range(2):
                 with counting_waits() as in_pass:
@@ -187,6 +190,33 @@ def test_cuda_graphs_give_transformers_tokens_or_make_way(fault, cause):
     assert found["tokens"] == expected * 3
     assert [cause in line for line in found["said"]] == ([True] if cause else [])
     assert found["replays"] < 4 if cause else found["replays"] > 30 and found["captures"] <= 4
+
+
+def guesses_with_and_without_graphs(family):
+    """Along a text that crosses a bucket of the drafter's cache, and then along another in the same cache."""
+    base, said = gpu_base(dtype=torch.float32), fallbacks()
+    drafter, random = new_drafter(base, family)[0], torch.Generator().manual_seed(0)
+    on_host = SimpleNamespace(device=torch.device("cpu"), embedding=base.embedding, head=base.head)
+    with patch.object(guesses, "can_pack", lambda _: False), patch.dict(guesses.CACHE_BUCKET, cuda=32):
+        strategies = [Strategy.chain(FrozenDrafter(drafter, where)) for where in (base, on_host)]
+        texts = torch.randint(VOCAB_SIZE, (2, 44), generator=random).tolist()
+        features = torch.randn(44, len(drafter.taps) * base.config.hidden_size, generator=random)
+
+        @torch.inference_mode()
+        def chains(strategy, text):
+            drafting, known = Drafting(strategy), features.to(strategy.drafter.device)
+            ends = [0, *range(14, 44, 3)]
+            return [drafting.propose(text[: b + 1], known[a:b], 3).tokens for a, b in pairwise(ends)]
+
+        with spying(torch.cuda.CUDAGraph, "replay") as replay:
+            found, expected = ([chains(strategy, text) for text in texts] for strategy in strategies)
+    return found, expected, said, replay.call_count
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_captured_drafter_drafts_what_a_cpu_does_step_by_step(family):
+    found, expected, said, replays = on_gpu(guesses_with_and_without_graphs, family)
+    assert found == expected and said == [] and replays >= 16
 
 
 def mismatches_in_bfloat16():

@@ -4,12 +4,13 @@ import json
 
 import pytest
 import torch
-from drafters.drafting import entries_at, random_tokens
+from drafters.drafting import begin, entries_at, random_tokens
 from drafters.mtp_models import opened, save_with_head
 from gpus import counting_waits, on_gpu
 
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.cli import main
+from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Entries
 
 RUN = {
@@ -57,10 +58,10 @@ def waits_of(model):
     for _ in "the first pass checks the flash kernel", "the second":
         with counting_waits() as training, torch.autocast("cuda", torch.bfloat16):
             drafter.unroll(trace, entries).float().square().sum().backward()
-    drafter, cache, features = drafter.bfloat16(), {}, states[0].bfloat16()
+    drafter, cache, features = drafter.bfloat16(), DraftCache(), states[0].bfloat16()
     with counting_waits() as drafting, torch.no_grad():
         for seen, length in (0, 9), (8, 12):
-            state = drafter.begin(cache, text[:length], features[seen : length - 1])
+            state = begin(drafter, cache, text[:length], features[seen : length - 1])
             drafter.advance(cache, state, text[:1], 1)
     return training + drafting
 

@@ -1,0 +1,41 @@
+"""What a drafter keeps of the accepted text."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class DraftCache:
+    """Keys and values by position. Attention reads whole buckets of them, and where the text ends is a tensor. So a
+    captured step serves a text of any length within its bucket."""
+
+    def __init__(self, bucket: int = 1) -> None:
+        self.bucket, self.span = bucket, 0
+        self.positions = torch.empty(1, 0, dtype=torch.long)  # of the tokens that `begin` is given, on the device
+        self.layers: dict[int, Tensor] = {}  # [1, span, key heads, 2 * head width]
+        self.graphs: dict[Any, Any] = {}  # the steps that were captured on these tensors
+
+    def move_to(self, length: int, features: Tensor) -> None:
+        """Make room for a text of this length, whose `features` end just before its last token."""
+        if length > self.span:
+            added = -(-length // self.bucket) * self.bucket - self.span
+            self.layers = {layer: F.pad(held, (0, 0, 0, 0, 0, added)) for layer, held in self.layers.items()}
+            self.span, self.graphs = self.span + added, {}
+        self.positions = torch.arange(length - len(features) - 1, length, device=features.device)[None]
+
+    @property
+    def entries(self) -> Tensor:
+        """[1, new]: the positions of those features."""
+        return self.positions[:, :-1]
+
+    def write(self, layer: int, positions: Tensor, keys_values: Tensor) -> Tensor:
+        """Store a layer's keys and values, and give all that it has."""
+        if layer not in self.layers:
+            self.layers[layer] = keys_values.new_zeros(1, self.span, *keys_values.shape[2:])
+        return self.layers[layer].index_copy_(1, positions[0], keys_values)
+
+    def up_to(self, positions: Tensor) -> Tensor:
+        """[1, positions, span]: what each sees."""
+        return torch.arange(self.span, device=positions.device) <= positions[..., None]
