@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from tiny import VOCAB_SIZE, tiny_model
 
+from fms_fsdp.base.fused_norms import fused_norms
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.kernels import packed_linear
@@ -148,3 +149,13 @@ def test_recorded_passes_give_transformers_tokens(architecture, changes):
         alone = [tokens_of(decode(base, Strategy(lookup=True, costs=[1.0] * 4), p, Sampling(20))) for p in prompts]
     assert [tokens[mask].tolist() for tokens, mask in zip(trace.tokens, trace.mask)] == alone == expected
     assert replay.call_count > 10
+
+
+@pytest.mark.parametrize(("architecture", "count"), [("llama", 9), ("qwen3", 17), ("gemma2", 0), ("gpt_bigcode", 0)])
+@torch.no_grad()
+def test_only_norms_with_the_plain_formula_are_fused(architecture, count):
+    fused = fused_norms(tiny_model(architecture))
+    assert len(fused) == count
+    for (norm, stand_in), dtype in zip(fused.items(), [torch.float32, torch.bfloat16] * count):
+        states = torch.randn(2, 3, len(norm.weight.normal_()), dtype=dtype)
+        torch.testing.assert_close(stand_in(states), norm(states))

@@ -12,7 +12,8 @@ from transformers import Cache, GenerationConfig
 
 from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.flash import PackedRows
-from fms_fsdp.base.kernels import GROUPED_ATTENTION, Packing, can_pack, packed_linear
+from fms_fsdp.base.fused_norms import fused_norms
+from fms_fsdp.base.kernels import GROUPED_ATTENTION, StandIns, can_pack, packed_layers, packed_linear
 from fms_fsdp.base.model import BaseModel, Layout
 from fms_fsdp.base.model_parts import blocks_of, decoder_of, head_of
 from fms_fsdp.base.pretrained import find_end_tokens
@@ -78,7 +79,10 @@ class TransformersModel(BaseModel):
         self.config._attn_implementation = GROUPED_ATTENTION if self._grouped else self._stock_attention
         self.skips_hidden_slots = self._grouped and has_attention_kernel(self.config, self.embedding)
         packed = packs(layout, self.embedding.dtype)
-        self._packing = Packing(self.decoder if packed else nn.Identity())
+        on_gpu = layout.world.device.type == "cuda"
+        self._stand_ins = StandIns(
+            packed_layers(self.decoder) if packed else fused_norms(self.decoder) if on_gpu else {}
+        )
         self._products: Callable[[Tensor], Tensor] = (
             packed_linear(self.head.weight, self.head.bias) if packed else output
         )
@@ -158,7 +162,7 @@ class TransformersModel(BaseModel):
     def _as_stock(self) -> Iterator[None]:
         ours, self.config._attn_implementation = self.config._attn_implementation, self._stock_attention
         try:
-            with self._packing.suspended():
+            with self._stand_ins.suspended():
                 yield
         finally:
             self.config._attn_implementation = ours

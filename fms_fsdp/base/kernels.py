@@ -79,21 +79,25 @@ def can_pack(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available()
 
 
-class Packing:
-    """Gives the linear layers of a frozen module packed weights, and can lend the stock ones back."""
+def packed_layers(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    every: Iterator[Any] = module.modules()
+    return {
+        layer: packed_linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+        for layer in every
+        if type(layer) in (nn.Linear, Conv1D)
+    }
 
-    def __init__(self, module: nn.Module) -> None:
-        every: Iterator[Any] = module.modules()
-        self.layers = {
-            layer: packed_linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
-            for layer in every
-            if type(layer) in (nn.Linear, Conv1D)
-        }
+
+class StandIns:
+    """Gives the layers of a frozen module faster forward functions, and can lend the stock ones back."""
+
+    def __init__(self, layers: dict[nn.Module, Callable[[Tensor], Tensor]]) -> None:
+        self.layers = layers
         self._apply()
 
     def _apply(self) -> None:
-        for layer, packed in self.layers.items():
-            vars(layer)["forward"] = packed
+        for layer, forward in self.layers.items():
+            vars(layer)["forward"] = forward
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
