@@ -13,7 +13,8 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on the device. From pinned memory the copy joins the device's queue, and the host goes on."""
-    if tensor.is_cpu and device.type == "cuda" and not tensor.is_pinned():
+    # torch's compiler cannot trace the pinning.
+    if tensor.is_cpu and device.type == "cuda" and not (torch.compiler.is_compiling() or tensor.is_pinned()):
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=device.type == "cuda")
 

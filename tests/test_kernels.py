@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from tiny import VOCAB_SIZE, tiny_model
 
-from fms_fsdp.base.fused_norms import fused_norms
+from fms_fsdp.base.fused_layers import fused_norms
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.kernels import packed_linear

@@ -13,6 +13,7 @@ class BaseOptions:
     base_dtype: str | None = None  # fp32, bf16 or fp16; None: what the device is fast at
     trust_remote_code: bool = False
     general_path: bool = False
+    compile_blocks: bool = False
     sharding_strategy: str = "ddp"
     tp_size: int = 1
     low_cpu_fsdp: bool = False

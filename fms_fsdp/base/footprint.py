@@ -12,8 +12,8 @@ from fms_fsdp.base.cache_sizes import LayerCache, layer_caches, suits_fast_path
 # Text is read this many tokens at a time, which bounds the activations.
 PREFILL_TOKENS = 4096
 READ_TOKENS = 16384
-# A batch of generation may take this much, and at most this share of what is free. More rows would gain little.
-GENERATION_BYTES = {"cpu": 2e9, "cuda": 24e9}
+# A batch of generation may take this much, enough on a GPU for 256 rows of an 8B model, and this share of what is free.
+GENERATION_BYTES = {"cpu": 2e9, "cuda": 32e9}
 FREE_SHARE = 0.8
 # Slots of the KV cache that attention reads together; see KVCache.
 CACHE_BUCKET = {"cpu": 1, "cuda": 256}

@@ -11,14 +11,20 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig
 
 from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.flash import PackedRows
-from fms_fsdp.base.fused_norms import fused_norms
-from fms_fsdp.base.kernels import GROUPED_ATTENTION, StandIns, can_pack, packed_layers, packed_linear
+from fms_fsdp.base.flash import PackedRows, sample_rows
+from fms_fsdp.base.fused_layers import fused_norms, joined_layers
+from fms_fsdp.base.graphs import MOST_TOKENS
+from fms_fsdp.base.kernels import GROUPED_ATTENTION, can_pack, packed_layers, packed_linear, set_forwards, with_forwards
 from fms_fsdp.base.model import BaseModel, Layout
 from fms_fsdp.base.model_parts import blocks_of, decoder_of, head_of
 from fms_fsdp.base.pretrained import find_end_tokens
+from fms_fsdp.base.trace import FINAL
 from fms_fsdp.cpu.cache_attention import has_attention_kernel
+from fms_fsdp.fast_paths import agrees
 from fms_fsdp.mesh import World, fast_dtype
+
+# All blocks share one compiled function for each kind of shape, though each has its own number.
+COMPILER_SETTINGS = {"allow_unspec_int_on_nn_module": True, "recompile_limit": 64}
 
 
 class CacheAdapter(Cache):
@@ -28,6 +34,7 @@ class CacheAdapter(Cache):
         super().__init__(layers=[])
         self.store, self.past = cache, past
 
+    @torch.compiler.disable
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.store.write(layer_idx, keys, values)
 
@@ -80,9 +87,9 @@ class TransformersModel(BaseModel):
         self.skips_hidden_slots = self._grouped and has_attention_kernel(self.config, self.embedding)
         packed = packs(layout, self.embedding.dtype)
         on_gpu = layout.world.device.type == "cuda"
-        self._stand_ins = StandIns(
-            packed_layers(self.decoder) if packed else fused_norms(self.decoder) if on_gpu else {}
-        )
+        self._stand_ins = packed_layers(self.decoder) if packed else fused_norms(self.decoder) if on_gpu else {}
+        self._compiled: dict[nn.Module, Callable[..., Any]] = {}
+        set_forwards(self._stand_ins)
         self._products: Callable[[Tensor], Tensor] = (
             packed_linear(self.head.weight, self.head.bias) if packed else output
         )
@@ -92,6 +99,46 @@ class TransformersModel(BaseModel):
         """On a twin that shares the model's weights, so that our kernels leave the model as it is."""
         shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
         return cls(model.name_or_path, copy.deepcopy(model, shared), tokenizer, Layout(World(model.device)))
+
+    def fuse(self, compiling: bool) -> None:
+        if self.device.type != "cuda" or not self.fast_path or self.layout.lockstep or self.layout.offloaded:
+            return
+        self._spare_cache = None  # its captured passes read weights that are about to move
+        joined = joined_layers(self.decoder)
+        if agrees("Joining linear layers", with_forwards(joined)(self._sample_states), self._sample_states):
+            set_forwards(joined)
+            self._stand_ins |= joined
+
+        def compiled_states() -> list[Tensor]:
+            self._compiled = {block: torch.compile(block.forward) for block in self.blocks}
+            return self._sample_states()
+
+        if compiling and not agrees("Compiling the base model", compiled_states, self._sample_states):
+            self._compiled = {}
+        vars(self).pop("graphs", None)  # so that they are checked again, on these kernels
+
+    def _sample_states(self) -> list[Tensor]:
+        documents = sample_rows(self.device).documents
+        tokens = torch.randint(len(self.embedding), documents.shape, generator=torch.Generator().manual_seed(0))
+        positions, cache = torch.arange(tokens.shape[1]).expand_as(tokens), self.new_cache(tokens.shape[1], len(tokens))
+        states = [self.read(tokens, documents, tokens >= 0).states[FINAL]]
+        for part in slice(-1), slice(-1, None):
+            states.append(self.run(tokens[:, part], positions[:, part], None, cache)[FINAL])
+        return [torch.cat(states, dim=1)]
+
+    def _tapped(
+        self,
+        cache: KVCache | None,
+        layers: tuple[int, ...],
+        tokens: Tensor,
+        positions: Tensor,
+        visible: Tensor | PackedRows | None,
+    ) -> dict[int, Tensor]:
+        """A prompt is read by the plain blocks, which the host starts sooner."""
+        if not self._compiled or (cache and (cache.length == tokens.shape[1] or tokens.shape[1] > MOST_TOKENS)):
+            return super()._tapped(cache, layers, tokens, positions, visible)
+        with with_forwards(self._compiled), torch._dynamo.config.patch(COMPILER_SETTINGS):
+            return super()._tapped(cache, layers, tokens, positions, visible)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.finish(self._products(hidden))
@@ -162,7 +209,7 @@ class TransformersModel(BaseModel):
     def _as_stock(self) -> Iterator[None]:
         ours, self.config._attn_implementation = self.config._attn_implementation, self._stock_attention
         try:
-            with self._stand_ins.suspended():
+            with with_forwards(dict.fromkeys(self._stand_ins)):
                 yield
         finally:
             self.config._attn_implementation = ours

@@ -17,7 +17,7 @@ from fms_fsdp.base.description import Head
 from fms_fsdp.base.flash import PackedRows
 from fms_fsdp.base.huggingface import packs
 from fms_fsdp.base.ibm_config import translate
-from fms_fsdp.base.kernels import StandIns, grouped_attention, packed_layers, packed_linear
+from fms_fsdp.base.kernels import grouped_attention, packed_layers, packed_linear, set_forwards
 from fms_fsdp.base.model import BaseModel, Layout
 from fms_fsdp.base.tensor_parallel import mark_split, split_experts
 
@@ -102,7 +102,7 @@ class FmsModel(BaseModel):
         self.head = Head(model.head.weight.detach())
         self._products: Callable[[Tensor], Tensor] = self.head
         if packs(layout, self.embedding.dtype):
-            StandIns(packed_layers(self.decoder))
+            set_forwards(packed_layers(self.decoder))
             self._products = packed_linear(self.head.weight)
 
     def logits(self, hidden: Tensor) -> Tensor:

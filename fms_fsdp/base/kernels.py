@@ -1,6 +1,6 @@
 """Faster stand-ins for a frozen model's attention and linear layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ GROUPED_ATTENTION = "grouped"
 FEW_QUERIES = 64
 
 
+@torch.compiler.disable
 def grouped_attention(
     module: nn.Module,
     query: Tensor,
@@ -46,17 +47,26 @@ def grouped_attention(
         output = F.scaled_dot_product_attention(
             query, key, value, attention_mask, is_causal=attention_mask is None, scale=scaling
         )
-    elif key.is_cpu and not is_laid_out(key):
+    elif key.is_cuda:
+        output = _by_products(query, key, value, attention_mask, scaling or size**-0.5)
+    elif not is_laid_out(key):
         output = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scaling, enable_gqa=True)
     else:  # query heads that share a key head are stacked as more queries
         if attention_mask is not None and queries > 1:
             attention_mask = attention_mask.repeat(1, 1, groups, 1)
         stacked = query.reshape(rows, key.shape[1], groups * queries, size)
-        if is_laid_out(key):
-            output = attend_in_place(stacked * (scaling or size**-0.5), key, value, attention_mask)
-        else:
-            output = F.scaled_dot_product_attention(stacked, key, value, attention_mask, scale=scaling)
+        output = attend_in_place(stacked * (scaling or size**-0.5), key, value, attention_mask)
     return output.reshape(rows, heads, queries, -1).transpose(1, 2).contiguous(), None
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """The plain formula. CUDA's fused kernels give each head's few queries to one multiprocessor, which then reads a
+    long cache alone."""
+    rows, heads, queries, size = query.shape
+    stacked = query.reshape(rows * key.shape[1], -1, size)  # query heads that share a key head, as more queries
+    scores = torch.bmm(stacked, key.flatten(0, 1).mT, torch.float32).view(rows, heads, queries, -1)
+    weights = (scores * scale if mask is None else torch.add(mask, scores, alpha=scale)).softmax(-1)
+    return weights.to(value.dtype).view(*stacked.shape[:2], -1) @ value.flatten(0, 1)
 
 
 AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
@@ -88,22 +98,19 @@ def packed_layers(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tenso
     }
 
 
-class StandIns:
-    """Gives the layers of a frozen module faster forward functions, and can lend the stock ones back."""
+@contextmanager
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
+    """These modules run these functions, or their own for None, until the block ends."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    set_forwards(forwards)
+    try:
+        yield
+    finally:
+        set_forwards(before)
 
-    def __init__(self, layers: dict[nn.Module, Callable[[Tensor], Tensor]]) -> None:
-        self.layers = layers
-        self._apply()
 
-    def _apply(self) -> None:
-        for layer, forward in self.layers.items():
-            vars(layer)["forward"] = forward
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        for layer in self.layers:
-            del vars(layer)["forward"]
-        try:
-            yield
-        finally:
-            self._apply()
+def set_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> None:
+    for module, forward in forwards.items():
+        vars(module).pop("forward", None)
+        if forward:
+            vars(module)["forward"] = forward

@@ -40,6 +40,7 @@ def load_base(options: BaseOptions, world: World) -> BaseModel:
     backend = _through_fms if options.model_arch else _through_transformers
     base = backend(name, tokenizer, dtype, options, world)
     base.config.architectures, base.fingerprint = config.architectures, _fingerprint(name, world)
+    base.fuse(options.compile_blocks)
     return base
 
 

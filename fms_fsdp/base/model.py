@@ -63,6 +63,9 @@ class BaseModel(BaseDescription, ABC):
         """The same for packed rows. A backend that can hand `rows` to the flash kernel needs no mask."""
         return self._forward(tokens, positions, rows.mask, None)
 
+    def fuse(self, compiling: bool) -> None:
+        """Run a GPU's passes in fewer kernels, as far as the backend can. It may move weights, and compile."""
+
     def new_cache(self, capacity: int, rows: int = 1) -> KVCache:
         """A few rows' cache is soon read, so it takes larger buckets, which makes for fewer shapes."""
         together = len(self.blocks) if rows == 1 else 1

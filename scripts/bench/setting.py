@@ -54,7 +54,9 @@ class Setting:
     @cached_property
     def base(self) -> TransformersModel:
         """As training runs it."""
-        return TransformersModel.sharing_weights(self.stock, self.tokenizer)
+        base = TransformersModel.sharing_weights(self.stock, self.tokenizer)
+        base.fuse(compiling=True)
+        return base
 
     @cached_property
     def decoding_stock(self) -> Any:
@@ -62,6 +64,8 @@ class Setting:
 
     @cached_property
     def decoding_base(self) -> TransformersModel:
+        if self.device.type == "cuda":
+            return self.base
         return TransformersModel.sharing_weights(self.decoding_stock, self.tokenizer)
 
     @cached_property

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.graphs import CudaGraphs, Graphs
-from fms_fsdp.base.kernels import StandIns, can_pack, packed_layers, packed_linear
+from fms_fsdp.base.kernels import can_pack, packed_layers, packed_linear, set_forwards
 from fms_fsdp.devices import upload
 from fms_fsdp.mesh import fast_dtype
 from speculator.drafters.draft_cache import DraftCache
@@ -43,7 +43,7 @@ class FrozenDrafter:
             packed_linear(head) if packed else partial(F.linear, weight=head) for head in self.module.heads()
         ]
         if packed:
-            StandIns(packed_layers(self.module))
+            set_forwards(packed_layers(self.module))
         self.device, self._dtype = base.device, dtype
         self._feature_width = len(drafter.taps) * base.head.weight.shape[1]
         self._spare_caches: list[DraftCache] = []

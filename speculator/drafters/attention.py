@@ -21,7 +21,7 @@ ALIGNMENT = 8
 # last one that it sees, which halves the work on a long row. Those are rounded up, to make few shapes.
 CPU_QUERIES, CPU_KEY_STEP = 256, 64
 # For so few, a GPU is sooner done with the plain formula than with preparing a fused kernel for a new shape.
-FEW_PATHS = {"cpu": 1, "cuda": 64}
+FEW_PATHS = 64
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def attend(
         return _masked(query, shared, own, visible.mask, causal)
     if visible is not None and window:
         visible = visible & (visible.cumsum(-1) > visible.sum(-1, keepdim=True) - window)
-    if visible is None or visible.shape[1] <= FEW_PATHS[query.device.type]:
+    if visible is None or visible.shape[1] <= (FEW_PATHS if query.is_cuda else 1):
         return _plain(query, shared, own, visible, causal)
     return _masked(query, shared, own, visible, causal)
 

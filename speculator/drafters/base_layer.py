@@ -43,6 +43,8 @@ class DraftAttention:
 
 
 def run_layer(layer: nn.Module, rotary: nn.Module, hidden: Tensor, positions: Tensor, attention: Any) -> Tensor:
+    if hasattr(rotary, "mrope_section"):  # made for images too, it takes a position along each of three axes
+        positions = positions.expand(3, -1, -1)
     output = layer(
         hidden,
         attention_mask=hidden.new_empty(0, 1, 0, 0),  # `attention` knows what is visible

@@ -14,6 +14,8 @@ PRESETS = {
     path.stem: path for name in ("../configs", "presets") for path in (Path(__file__).parents[1] / name).glob("*.yaml")
 }
 MINUTES = 20.0
+# Compiling the base model takes about 20 seconds, and saves a tenth of its time.
+WORTH_COMPILING_MINUTES, WORTH_COMPILING_STEPS = 10, 2000
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 NEEDLESS = "Accepted from fms-fsdp scripts, and needless here:"
 
@@ -114,7 +116,9 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
     reduce_dtype: str = option("fp32", "Precision in which ranks sum their gradients.", choices=PRECISIONS)
     backward_prefetch: bool = option(True, "Gather a sharded drafter's next block during the backward pass.")
     fsdp_activation_checkpointing: bool = option(False, "Recompute the drafter's activations in the backward pass.")
-    use_torch_compile: bool = option(False, "Compile the drafter.")
+    use_torch_compile: bool | None = option(
+        None, "Compile the drafter, and on a GPU the base model. Unset, a long run compiles only the base model."
+    )
 
     ckpt_save_path: str | None = option(
         None, "The run folder. Unset: runs/MODEL-DRAFTER, and -ENGINE.", section="Output"
@@ -160,6 +164,15 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
             raise UserError(
                 f"--weights has {len(self.weights)} values for {len(self.datasets)} --datasets. Give one each."
             )
+
+    @property
+    def compile_blocks(self) -> bool:
+        """For `BaseOptions`."""
+        if self.use_torch_compile is not None:
+            return self.use_torch_compile
+        return (
+            self.minutes >= WORTH_COMPILING_MINUTES if self.minutes else (self.num_steps or 0) >= WORTH_COMPILING_STEPS
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,6 +103,8 @@ def compute(function, args, kwargs):
     name = function._schema.name.partition("::")[2]
     if name == "histc":  # only CUDA's takes integers
         return function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+    if function is torch.ops.aten.bmm.dtype:  # and only CUDA's sums into a wider type
+        return args[0].to(args[2]) @ args[1].to(args[2])
     return pretend_flash.KERNELS.get(name, function)(*args, **kwargs)
 
 

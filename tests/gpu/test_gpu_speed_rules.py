@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from gpus import counting_waits, fallbacks, on_gpu
+from gpus import REAL, counting_waits, fallbacks, on_gpu
 from test_refilling import refilled
 from tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
 
@@ -105,10 +105,10 @@ def test_packed_rows_need_no_mask_in_the_base_model_or_the_drafter(counts, famil
 def count_in_generation():
     base = gpu_base(num_hidden_layers=1, max_position_embeddings=1024)
     requests = [Request([Turn([5] * (1 + row), 512 - 100 * row)], [row]) for row in range(3)]
-    with counting_waits() as waits, spying(F, "scaled_dot_product_attention") as attention:
+    with counting_waits() as waits, spying(torch, "bmm") as attention:
         trace = generate(base, requests, [FINAL])
     batched = {tuple(tensor.shape for tensor in call.args[:2]) for call in attention.call_args_list}
-    with spying(F, "scaled_dot_product_attention") as attention:
+    with spying(torch, "bmm") as attention:
         alone = tokens_of(decode(base, Strategy(lookup=True, costs=[1.0] * 16), [5, 6, 7], Sampling(512)))
     single = {tuple(tensor.shape for tensor in call.args[:2]) for call in attention.call_args_list}
     return {"waits": waits, "tokens": [int(trace.mask[0].sum()), len(alone)], "shapes": [len(batched), len(single)]}
@@ -190,6 +190,35 @@ def test_cuda_graphs_give_transformers_tokens_or_make_way(fault, cause):
     assert found["tokens"] == expected * 3
     assert [cause in line for line in found["said"]] == ([True] if cause else [])
     assert found["replays"] < 4 if cause else found["replays"] > 30 and found["captures"] <= 4
+
+
+def decode_fused(architecture, compiler):
+    """The products in a pass, before and after, and the greedy tokens of a model whose passes were captured before."""
+    base, said, prompt = gpu_base(architecture, torch.float32), fallbacks(), [5, 6, 7, 5, 6]
+
+    def products():
+        with spying(F, "linear") as linear:
+            base.run(torch.tensor([prompt]), torch.arange(5)[None], None, base.new_cache(5))
+        return linear.call_count
+
+    before, _ = products(), list(decode(base, Strategy(), prompt, Sampling(6)))
+    compilers = {"real": torch.compile, "wrong": lambda forward: lambda *args, **how: -forward(*args, **how)}
+    with patch.object(torch, "compile", compilers.get(compiler)):
+        base.fuse(compiling=compiler is not None)
+    tokens = tokens_of(decode(base, Strategy(lookup=True, costs=[1.0] * 4), prompt, Sampling(12)))
+    return before - products(), tokens, said, bool(base.graphs)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "compiler", "saved"),
+    [("qwen2", None, 6), ("gpt_bigcode", None, 0), ("llama", "wrong", 6), *[("qwen3", "real", 6)] * REAL],
+)
+def test_a_fused_model_gives_transformers_tokens_in_fewer_products(architecture, compiler, saved):
+    fewer, tokens, said, captures = on_gpu(decode_fused, architecture, compiler)
+    how = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": VOCAB_SIZE}
+    expected = tiny_model(architecture, num_hidden_layers=2).generate(torch.tensor([[5, 6, 7, 5, 6]]), **how)
+    assert tokens == expected[0, 5:].tolist() and fewer == saved and captures
+    assert [line.startswith("Compiling") for line in said] == [True] * (compiler == "wrong")
 
 
 def guesses_with_and_without_graphs(family):
