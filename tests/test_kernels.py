@@ -5,7 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import VOCAB_SIZE, tiny_model
+from drafters.drafting import VARIANTS, make_drafter
+from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
 from fms_fsdp.base.fused_layers import fused_norms
 from fms_fsdp.base.generation import Request, Turn, generate
@@ -15,7 +16,8 @@ from fms_fsdp.cpu import library, panels
 from fms_fsdp.cpu.cache_attention import attend, suits_attention
 from fms_fsdp.cpu.recording import Recording, Unrecordable
 from speculator.decoding.decoder import Sampling, decode, tokens_of
-from speculator.decoding.drafting import Strategy
+from speculator.decoding.drafting import FrozenDrafter, Strategy
+from speculator.drafters.draft_cache import DraftCache
 
 INSTRUCTIONS = {"AVX512": ["AVX2", "AVX512"], "AVX2": ["AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
 
@@ -159,3 +161,22 @@ def test_only_norms_with_the_plain_formula_are_fused(architecture, count):
     for (norm, stand_in), dtype in zip(fused.items(), [torch.float32, torch.bfloat16] * count):
         states = torch.randn(2, 3, len(norm.weight.normal_()), dtype=dtype)
         torch.testing.assert_close(stand_in(states), norm(states))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@torch.inference_mode()
+def test_a_recorded_drafter_guesses_what_a_plain_one_does(variant):
+    if not library.KERNELS:
+        pytest.skip("the kernels are not built")
+    base, random = tiny_base(), torch.Generator().manual_seed(0)
+    recorded, plain = (FrozenDrafter(make_drafter(variant, base), base) for _ in range(2))
+    plain._graphs, caches = None, (DraftCache(16), DraftCache())
+    text = torch.randint(VOCAB_SIZE, [40], generator=random).tolist()
+    features = torch.randn(40, len(plain.module.taps) * base.config.hidden_size, generator=random)
+    for end in range(2, 32, 2):
+        found = []
+        for drafter, cache in zip((recorded, plain), caches):
+            guesser = drafter.guesser(cache, text[: end + 1], features[end - 2 : end], 3)
+            found.append(guesser.after([()]) + guesser.after([(end,), (7,)]) + guesser.after([(7, end)]))
+        assert found[0] == [pytest.approx(guesses, rel=1e-3) for guesses in found[1]]
+    assert sum(not isinstance(step, int) for step in caches[0].graphs.values()) >= 3

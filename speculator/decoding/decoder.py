@@ -50,7 +50,8 @@ class Sampling:
         if self.temperature:
             noise = [_gumbel_noise(self.seed, position, logits.shape[1], logits.device) for position in positions]
             logits = self._likeliest(logits.double() / self.temperature) + torch.stack(noise)
-        return logits.max(-1).indices
+        # On a CPU numpy finds it ten times sooner.
+        return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.max(-1).indices
 
     def _likeliest(self, logits: Tensor) -> Tensor:
         """In the order of vLLM and transformers: the temperature, then top-k, then top-p."""

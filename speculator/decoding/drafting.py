@@ -113,7 +113,7 @@ class Drafting:
         self.unseen += len(features)
         if self.strategy.min_probability and self.misses > PATIENCE and self.misses % PATIENCE:
             return None
-        features = torch.cat(self.features)[-max(self.unseen, OBSERVED[drafter.device.type]) :]
+        features = torch.cat(self.features)[-max(self.unseen, OBSERVED * features.is_cuda) :]
         self.features, self.unseen = [features], 0
         return drafter.guesser(self.cache, text, features, self.strategy.breadth)
 

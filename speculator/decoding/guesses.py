@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.graphs import CudaGraphs, Graphs
+from fms_fsdp.base.graphs import CpuGraphs, CudaGraphs, Graphs
 from fms_fsdp.base.kernels import can_pack, packed_layers, packed_linear, set_forwards
+from fms_fsdp.cpu import library
 from fms_fsdp.devices import upload
 from fms_fsdp.mesh import fast_dtype
 from speculator.drafters.draft_cache import DraftCache
@@ -20,9 +21,11 @@ from speculator.drafters.interface import Drafter, State
 
 Path = tuple[int, ...]  # the drafted tokens from the root to a node
 Guesses = dict[int, float]  # tokens, with their probabilities
+Run = Callable[..., State]  # takes a function of tensors, what kind of step it is, and the tensors
 BEAM_WIDTH = 8
-# A GPU observes the text's last entries, new or not, and reads the cache in buckets. So its steps have one shape.
-OBSERVED, CACHE_BUCKET = {"cpu": 0, "cuda": 16}, {"cpu": 1, "cuda": 512}
+# Steps that observe up to this many entries are captured. A GPU always observes so many, new or not, for one shape.
+OBSERVED = 16
+CACHE_BUCKET = {"cpu": 128, "cuda": 512}
 
 
 class FrozenDrafter:
@@ -49,54 +52,53 @@ class FrozenDrafter:
         self._spare_caches: list[DraftCache] = []
 
     def lend_cache(self, borrower: object) -> DraftCache:
-        """For as long as the borrower lives. A GPU's then serves the next one, with the steps captured on it."""
+        """For as long as the borrower lives. It then serves the next one, with the steps that were captured on it."""
         cache = self._spare_caches.pop() if self._spare_caches else DraftCache(CACHE_BUCKET[self.device.type])
-        if self.device.type == "cuda":
-            weakref.finalize(borrower, self._spare_caches.append, cache)
+        weakref.finalize(borrower, self._spare_caches.append, cache)
         return cache
 
     def guesser(self, cache: DraftCache, text: list[int], features: Tensor, breadth: int) -> "Stepwise | Beam":
         """`features` end just before the text's last token, and cover at least what the cache has not observed."""
+        graphs = self._graphs if len(features) <= OBSERVED else None
+        return self._guesser(graphs, cache, text, features, breadth)
+
+    def _guesser(
+        self, graphs: Graphs | None, cache: DraftCache, text: list[int], features: Tensor, breadth: int
+    ) -> "Stepwise | Beam":
+        def run(work: Callable[..., State], kind: Hashable, *inputs: Tensor) -> State:
+            def forward(positions: Tensor, *inputs: Tensor) -> State:
+                cache.positions = positions
+                return work(*inputs)
+
+            kind = kind, breadth, cache.span if cache.layers else 0
+            return graphs.run(forward, cache.graphs, kind, cache.positions, *inputs) if graphs else work(*inputs)
+
         cache.move_to(len(text), features)
         tokens = upload(torch.tensor(text[-len(features) - 1 :]), self.device)
-        if features.is_cpu:
-            return Stepwise(self, cache, self.module.begin(cache, tokens, features), breadth)
-        graphs = self._graphs if len(features) == OBSERVED["cuda"] else None
-        return Beam(self._search(graphs, cache, tokens, features, breadth))
-
-    def _search(
-        self, graphs: Graphs | None, cache: DraftCache, tokens: Tensor, features: Tensor, breadth: int
-    ) -> Tensor:
-        def search(positions: Tensor, tokens: Tensor, features: Tensor) -> dict[str, Tensor]:
-            cache.positions = positions
-            return {"beam": Beam.search(self, cache, self.module.begin(cache, tokens, features), breadth)}
-
-        inputs = cache.positions, tokens, features
-        return (graphs.run(search, cache.graphs, breadth, *inputs) if graphs else search(*inputs))["beam"]
+        return (Stepwise if features.is_cpu else Beam)(self, run, cache, tokens, features, breadth)
 
     @cached_property
     def _graphs(self) -> Graphs | None:
         """Checked on a text that goes on after the capture."""
-        graphs, count, random = CudaGraphs("Replaying the drafter's CUDA graph"), OBSERVED["cuda"], torch.Generator()
-        length = count + graphs.plain_runs + 3
-        text = upload(torch.randint(self.module.shape.vocab_size, [length], generator=random), self.device)
-        states = upload(torch.randn(length, self._feature_width, generator=random).to(self._dtype), self.device)
+        if self.device.type == "cpu" and not library.KERNELS:
+            return None
+        graphs = (CudaGraphs if self.device.type == "cuda" else CpuGraphs)("Replaying the drafter's steps")
+        length, random = graphs.plain_runs + 5, torch.Generator()
+        text = torch.randint(self.module.shape.vocab_size, [length + 1], generator=random).tolist()
+        features = upload(torch.randn(length, self._feature_width, generator=random).to(self._dtype), self.device)
 
-        def search(how: Graphs | None) -> list[Tensor]:
-            cache, found = DraftCache(CACHE_BUCKET["cuda"]), []
-            for start in range(length - count):
-                features = states[start:][:count]
-                cache.move_to(start + count + 1, features)
-                found.append(self._search(how, cache, text[start:][: count + 1], features, 2)[..., 1].flatten(1))
-            return found
+        def guess(how: Graphs | None) -> list[Tensor]:
+            cache = DraftCache(CACHE_BUCKET[self.device.type])
+            guessers = (self._guesser(how, cache, text[: at + 2], features[at, None], 2) for at in range(length))
+            return [guesser.found["probabilities"].flatten() for guesser in guessers]
 
-        return graphs.checked(search)
+        return graphs.checked(guess)
 
-    def likeliest(self, state: State, depth: int, count: int) -> tuple[Tensor, Tensor]:
+    def likeliest(self, state: State, depth: int, count: int) -> State:
         """For each path, the likeliest next tokens and their probabilities."""
         logits = self.heads[min(depth, len(self.heads) - 1)](state["output"])
         probabilities, ids = logits.float().softmax(-1).topk(min(count, logits.shape[-1]))
-        return self.module.vocabulary[ids], probabilities
+        return {"tokens": self.module.vocabulary[ids], "probabilities": probabilities}
 
     def advance(self, cache: DraftCache, state: State, rows: Tensor, tokens: Tensor, depth: int) -> State:
         """The state of path `rows[i]` followed by `tokens[i]`, for each `i`."""
@@ -106,46 +108,70 @@ class FrozenDrafter:
 class Stepwise:
     """Runs the drafter on just the paths that are asked for, a depth at a time. This suits a CPU."""
 
-    def __init__(self, drafter: FrozenDrafter, cache: DraftCache, state: State, breadth: int) -> None:
-        self.drafter, self.cache, self.state, self.breadth = drafter, cache, state, breadth
+    def __init__(
+        self, drafter: FrozenDrafter, run: Run, cache: DraftCache, tokens: Tensor, features: Tensor, breadth: int
+    ) -> None:
+        self.drafter, self.run, self.cache, self.breadth = drafter, run, cache, breadth
         self.rows: dict[Path, int] = {(): 0}
+        self._step(lambda *inputs: drafter.module.begin(cache, *inputs), 0, tokens, features)
+        cache.positions = cache.positions[:, -2:]  # all that later steps need, so that they come in fewer shapes
 
     def after(self, paths: list[Path]) -> list[Guesses]:
         """Each path must extend one of the call before."""
         if depth := len(paths[0]):
-            rows, tokens = torch.tensor([(self.rows[path[:-1]], path[-1]) for path in paths]).T
-            self.state = self.drafter.advance(self.cache, self.state, rows, tokens, depth)
+            chosen = torch.tensor([[self.rows[path[:-1]] for path in paths], [path[-1] for path in paths]])
+
+            def advance(chosen: Tensor, *state: Tensor) -> State:
+                return self.drafter.advance(self.cache, dict(zip(self.state, state)), chosen[0], chosen[1], depth)
+
+            self._step(advance, depth, chosen, *self.state.values())
             self.rows = {path: row for row, path in enumerate(paths)}
-        tokens, probabilities = self.drafter.likeliest(self.state, depth, self.breadth)
-        return [dict(zip(*row)) for row in zip(tokens.tolist(), probabilities.tolist())]
+        return [dict(zip(*row)) for row in zip(self.found["tokens"].tolist(), self.found["probabilities"].tolist())]
+
+    def _step(self, work: Callable[..., State], depth: int, *inputs: Tensor) -> None:
+        def with_guesses(*inputs: Tensor) -> State:
+            state = work(*inputs)
+            return state | self.drafter.likeliest(state, depth, self.breadth)
+
+        self.state: State = self.run(with_guesses, depth, *inputs)
+        self.found = {name: self.state.pop(name) for name in ("tokens", "probabilities")}
 
 
 class Beam:
     """Runs the drafter to its full depth on its own likeliest paths, so that the host waits for a GPU only once."""
 
-    def __init__(self, found: Tensor) -> None:
-        self.guesses: dict[Path, Guesses] = {}
-        paths: list[Path] = [()]
-        for guesses in found.tolist():
-            children = []
-            for path, row in zip(paths, guesses):
-                self.guesses[path] = {int(token): probability for token, probability, _ in row}
-                children += [(rank, (*path, int(token))) for token, _, rank in row if rank >= 0]
-            paths = [path for _, path in sorted(children)]
+    def __init__(
+        self, drafter: FrozenDrafter, run: Run, cache: DraftCache, tokens: Tensor, features: Tensor, breadth: int
+    ) -> None:
+        self.drafter, self.cache, self.breadth = drafter, cache, breadth
+        self.found = run(self._search, "beam", tokens, features)
 
-    @staticmethod
-    def search(drafter: FrozenDrafter, cache: DraftCache, state: State, breadth: int) -> Tensor:
-        """[depth, path, guess, 3]: a token, its probability, and its place among the next depth's paths or -1."""
-        found, reach, last = [], state["output"].new_ones(1, dtype=torch.float32), drafter.module.shape.depth - 1
-        for depth in range(last + 1):
-            tokens, probabilities = drafter.likeliest(state, depth, breadth)
+    def _search(self, tokens: Tensor, features: Tensor) -> State:
+        """[depth, path, guess]: its token, its probability, and its place among the next depth's paths or -1."""
+        state, depths = self.drafter.module.begin(self.cache, tokens, features), self.drafter.module.shape.depth
+        found, reach = [], features.new_ones(1, dtype=torch.float32)
+        for depth in range(depths):
+            tokens, probabilities = self.drafter.likeliest(state, depth, self.breadth).values()
             reach, kept = (reach[:, None] * probabilities).flatten().topk(min(BEAM_WIDTH, tokens.numel()))
             places = kept.new_full([tokens.numel()], -1).scatter_(0, kept, torch.arange(len(kept), device=kept.device))
-            guesses = torch.stack([tokens.float(), probabilities, places.view_as(tokens).float()], dim=-1)
-            found.append(F.pad(guesses, (0, 0, 0, 0, 0, BEAM_WIDTH - len(guesses))))
-            if depth < last:
-                state = drafter.advance(cache, state, kept // tokens.shape[1], tokens.flatten()[kept], depth + 1)
-        return torch.stack(found)
+            guesses = torch.stack([tokens.float(), probabilities, places.view_as(tokens).float()])
+            found.append(F.pad(guesses, (0, 0, 0, BEAM_WIDTH - len(tokens))))
+            if depth + 1 < depths:
+                rows = kept // tokens.shape[1]
+                state = self.drafter.advance(self.cache, state, rows, tokens.flatten()[kept], depth + 1)
+        return dict(zip(("tokens", "probabilities", "places"), torch.stack(found, dim=1)))
 
     def after(self, paths: list[Path]) -> list[Guesses]:
-        return [self.guesses.get(path, {}) for path in paths]
+        return [self._guesses.get(path, {}) for path in paths]
+
+    @cached_property
+    def _guesses(self) -> dict[Path, Guesses]:
+        guesses: dict[Path, Guesses] = {}
+        paths: list[Path] = [()]
+        for rows in torch.stack(list(self.found.values()), dim=-1).tolist():
+            children = []
+            for path, row in zip(paths, rows):
+                guesses[path] = {int(token): probability for token, probability, _ in row}
+                children += [(place, (*path, int(token))) for token, _, place in row if place >= 0]
+            paths = [path for _, path in sorted(children)]
+        return guesses

@@ -14,16 +14,22 @@ class DraftCache:
     def __init__(self, bucket: int = 1) -> None:
         self.bucket, self.span = bucket, 0
         self.positions = torch.empty(1, 0, dtype=torch.long)  # of the tokens that `begin` is given, on the device
-        self.layers: dict[int, Tensor] = {}  # [1, span, key heads, 2 * head width]
         self.graphs: dict[Any, Any] = {}  # the steps that were captured on these tensors
+        self._stored: dict[int, Tensor] = {}
+        self._capacity = 0
 
     def move_to(self, length: int, features: Tensor) -> None:
         """Make room for a text of this length, whose `features` end just before its last token."""
-        if length > self.span:
-            added = -(-length // self.bucket) * self.bucket - self.span
-            self.layers = {layer: F.pad(held, (0, 0, 0, 0, 0, added)) for layer, held in self.layers.items()}
-            self.span, self.graphs = self.span + added, {}
+        self.span = -(-length // self.bucket) * self.bucket
+        if self.span > self._capacity:
+            added, self._capacity, self.graphs = 2 * self.span - self._capacity, 2 * self.span, {}
+            self._stored = {layer: F.pad(held, (0, 0, 0, 0, 0, added)) for layer, held in self._stored.items()}
         self.positions = torch.arange(length - len(features) - 1, length, device=features.device)[None]
+
+    @property
+    def layers(self) -> dict[int, Tensor]:
+        """[1, span, key heads, 2 * head width]"""
+        return {layer: held[:, : self.span] for layer, held in self._stored.items()}
 
     @property
     def entries(self) -> Tensor:
@@ -32,9 +38,9 @@ class DraftCache:
 
     def write(self, layer: int, positions: Tensor, keys_values: Tensor) -> Tensor:
         """Store a layer's keys and values, and give all that it has."""
-        if layer not in self.layers:
-            self.layers[layer] = keys_values.new_zeros(1, self.span, *keys_values.shape[2:])
-        return self.layers[layer].index_copy_(1, positions[0], keys_values)
+        if layer not in self._stored:
+            self._stored[layer] = keys_values.new_zeros(1, self._capacity, *keys_values.shape[2:])
+        return self._stored[layer].index_copy_(1, positions[0], keys_values)[:, : self.span]
 
     def up_to(self, positions: Tensor) -> Tensor:
         """[1, positions, span]: what each sees."""

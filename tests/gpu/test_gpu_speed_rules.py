@@ -226,8 +226,9 @@ def guesses_with_and_without_graphs(family):
     base, said = gpu_base(dtype=torch.float32), fallbacks()
     drafter, random = new_drafter(base, family)[0], torch.Generator().manual_seed(0)
     on_host = SimpleNamespace(device=torch.device("cpu"), embedding=base.embedding, head=base.head)
-    with patch.object(guesses, "can_pack", lambda _: False), patch.dict(guesses.CACHE_BUCKET, cuda=32):
+    with patch.object(guesses, "can_pack", lambda _: False), patch.dict(guesses.CACHE_BUCKET, cpu=32, cuda=32):
         strategies = [Strategy.chain(FrozenDrafter(drafter, where)) for where in (base, on_host)]
+        strategies[1].drafter._graphs = None
         texts = torch.randint(VOCAB_SIZE, (2, 44), generator=random).tolist()
         features = torch.randn(44, len(drafter.taps) * base.config.hidden_size, generator=random)
 
@@ -245,7 +246,7 @@ def guesses_with_and_without_graphs(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_captured_drafter_drafts_what_a_cpu_does_step_by_step(family):
     found, expected, said, replays = on_gpu(guesses_with_and_without_graphs, family)
-    assert found == expected and said == [] and replays >= 16
+    assert found == expected and said == [] and replays >= 12
 
 
 def mismatches_in_bfloat16():
