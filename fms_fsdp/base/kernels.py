@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fms_fsdp.base.batch_attention import attend_in_place, is_laid_out
 from fms_fsdp.base.flash import PackedRows
 from fms_fsdp.cpu.cache_attention import attend, suits_attention
 from fms_fsdp.cpu.panels import panel_linear
+from fms_fsdp.fast_paths import agrees
 
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.
@@ -47,7 +49,7 @@ def grouped_attention(
         output = F.scaled_dot_product_attention(
             query, key, value, attention_mask, is_causal=attention_mask is None, scale=scaling
         )
-    elif key.is_cuda:
+    elif key.is_cuda and _products_agree(key.device, key.dtype):
         output = _by_products(query, key, value, attention_mask, scaling or size**-0.5)
     elif not is_laid_out(key):
         output = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scaling, enable_gqa=True)
@@ -67,6 +69,18 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     scores = torch.bmm(stacked, key.flatten(0, 1).mT, torch.float32).view(rows, heads, queries, -1)
     weights = (scores * scale if mask is None else torch.add(mask, scores, alpha=scale)).softmax(-1)
     return weights.to(value.dtype).view(*stacked.shape[:2], -1) @ value.flatten(0, 1)
+
+
+@cache
+def _products_agree(device: torch.device, dtype: torch.dtype) -> bool:
+    random = torch.Generator().manual_seed(0)
+    shapes = (2, 4, 3, 16), (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 3, 8)
+    query, key, value, mask = (torch.randn(shape, generator=random).to(device, dtype) for shape in shapes)
+    return agrees(
+        "Attention by matrix products",
+        lambda: [_by_products(query, key, value, mask, 0.3).view_as(query)],
+        lambda: [F.scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)],
+    )
 
 
 AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
