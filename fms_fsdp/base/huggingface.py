@@ -14,7 +14,15 @@ from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.flash import PackedRows, sample_rows
 from fms_fsdp.base.fused_layers import fused_norms, joined_layers
 from fms_fsdp.base.graphs import MOST_TOKENS
-from fms_fsdp.base.kernels import GROUPED_ATTENTION, can_pack, packed_layers, packed_linear, set_forwards, with_forwards
+from fms_fsdp.base.kernels import (
+    GROUPED_ATTENTION,
+    additive,
+    can_pack,
+    packed_layers,
+    packed_linear,
+    set_forwards,
+    with_forwards,
+)
 from fms_fsdp.base.model import BaseModel, Layout
 from fms_fsdp.base.model_parts import blocks_of, decoder_of, head_of
 from fms_fsdp.base.pretrained import find_end_tokens
@@ -170,19 +178,15 @@ class TransformersModel(BaseModel):
                 return None
             visible = queries[:, :, None] >= keys[:, None, :]
         if not limited:
-            return self._additive(visible)
+            return additive(visible, self.embedding.dtype)
         limits: dict[str, Tensor | bool] = {
             "full_attention": True,
             "sliding_attention": queries[:, :, None] - keys[:, None, :] < window,
             "chunked_attention": queries[:, :, None] // chunk == keys[:, None, :] // chunk,
         }
         kinds = set(getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        masks = {kind: self._additive(visible & limits[kind]) for kind in kinds}
+        masks = {kind: additive(visible & limits[kind], self.embedding.dtype) for kind in kinds}
         return masks if len(masks) > 1 else masks.popitem()[1]
-
-    def _additive(self, visible: Tensor) -> Tensor:
-        dtype = self.embedding.dtype
-        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
     def stock_generate(
         self, prompt: list[int], max_new_tokens: int, temperature: float, top_p: float = 1, top_k: int = 0

@@ -17,7 +17,7 @@ from fms_fsdp.base.description import Head
 from fms_fsdp.base.flash import PackedRows
 from fms_fsdp.base.huggingface import packs
 from fms_fsdp.base.ibm_config import translate
-from fms_fsdp.base.kernels import grouped_attention, packed_layers, packed_linear, set_forwards
+from fms_fsdp.base.kernels import additive, grouped_attention, packed_layers, packed_linear, set_forwards
 from fms_fsdp.base.model import BaseModel, Layout
 from fms_fsdp.base.tensor_parallel import mark_split, split_experts
 
@@ -109,9 +109,8 @@ class FmsModel(BaseModel):
         return self.head.finish(self._products(hidden))
 
     def _forward(self, tokens: Tensor, positions: Tensor, visible: Tensor | None, cache: KVCache | None) -> Tensor:
-        return self._decode(
-            tokens, positions, cache=cache, mask=None if visible is None else visible[:, None], rows=None
-        )
+        mask = None if visible is None else additive(visible, self.embedding.dtype)
+        return self._decode(tokens, positions, cache=cache, mask=mask, rows=None)
 
     def _forward_packed(self, tokens: Tensor, positions: Tensor, rows: PackedRows) -> Tensor:
         return self._decode(tokens, positions, cache=None, mask=None, rows=rows)

@@ -22,6 +22,11 @@ GROUPED_ATTENTION = "grouped"
 FEW_QUERIES = 64
 
 
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """[rows, queries, keys] as the mask that attention takes, which is added to the scores of all heads."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+
+
 @torch.compiler.disable
 def grouped_attention(
     module: nn.Module,
