@@ -156,8 +156,8 @@ def test_a_drafter_that_keeps_missing_is_asked_less_often_and_still_reads_all_th
     frozen = FrozenDrafter(drafter_for(base), base)
     frozen.module.vocabulary = torch.zeros_like(frozen.module.vocabulary)
     answer, features = [1] * 81 + [0] * 20, torch.randn(120, base.config.hidden_size)
-    with patch.object(frozen.module, "begin", wraps=frozen.module.begin) as begin:
+    with patch.object(frozen, "guesser", wraps=frozen.guesser) as guesser:
         list(replay(Strategy(frozen, costs=[1.0]), PROMPT, answer, features))
-    asked = [len(call.args[1]) - len(PROMPT) for call in begin.call_args_list]
+    asked = [len(call.args[1]) - len(PROMPT) for call in guesser.call_args_list]
     assert asked == [*range(1, 9), *range(16, 89, 8), *range(89, 101)]
-    assert torch.equal(torch.cat([call.args[2] for call in begin.call_args_list]), features[: len(PROMPT) + 99])
+    assert torch.equal(torch.cat([call.args[2] for call in guesser.call_args_list]), features[: len(PROMPT) + 99])

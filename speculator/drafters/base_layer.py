@@ -5,7 +5,6 @@ transformers computes the projections, norms, rotations and routing. Its attenti
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -22,17 +21,18 @@ IMPLEMENTATION = "speculator_drafts"
 ATTENTION_VARIANTS = "sliding_window", "softcap", "s_aux"
 
 
-@dataclass
 class DraftAttention:
     """The attention of one call of the layer, which keeps the keys and values that the call made.
 
     Without `own`, the inputs are text, and become `shared`. With it, each input is the next token of a path.
     """
 
-    shared: Any
-    own: Any
-    visible: Visibility | Tensor
-    store: Callable[[Tensor], Tensor] | None = None  # adds the inputs to an earlier text, and gives it all
+    # No dataclass, since FSDP would hand the layer a copy.
+    def __init__(
+        self, shared: Any, own: Any, visible: Visibility | Tensor, store: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """`store` adds the inputs to an earlier text, and gives it all."""
+        self.shared, self.own, self.visible, self.store = shared, own, visible, store
 
     def __call__(self, query: Tensor, keys_values: Tensor) -> Tensor:
         if self.own is not None:
