@@ -33,7 +33,7 @@ from speculator.training.trainer import Trainer
 from speculator.training.training_data import TrainingData
 
 log = logging.getLogger(__name__)
-REPORTS, CHECKPOINTS = 50, 10
+CHECKPOINTS = 10
 
 
 def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: Plan, folder: RunFolder) -> Speculator:
@@ -66,10 +66,12 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     )
     # On a CPU a large LM head would cost several times the rest of the drafter.
     counts = corpus.token_counts() if corpus and config.recipe == "tuned" and world.device.type == "cpu" else None
+    has_steps_left = config.num_steps is None or position.step < config.num_steps
+    held_out = data.held_out(corpus) if corpus and has_steps_left else []
     if config.num_steps is None:
         own_text = config.regenerate or bool(corpus and data.stored_columns(corpus))
         throwaway = Trainer(copy.deepcopy(drafter), base.head, config, world, counts)
-        plan.resolve(**sizing.step_counts(throwaway, sources, plan, own_text))
+        plan.resolve(**sizing.step_counts(throwaway, sources, held_out, plan, own_text))
         del throwaway
     config = _schedule(plan, start)
     if position == plan.start and _has_more_text(plan):
@@ -88,7 +90,6 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     )
     speculator = Speculator.trained_on(base, drafter)
     description = {"speculator": speculator.describe()}
-    held_out = data.held_out(corpus) if corpus and position.step < config.num_steps else []
     Loop(trainer, sources, config, held_out, folder, plan.run_id, checkpoints, description, plan.start.step).run(
         position
     )
@@ -171,7 +172,10 @@ def _schedule(plan: Plan, start: Start) -> Scheduled:
     steps = (plan.config.num_steps or 0) - plan.start.step
     if steps < 1:
         raise UserError(f"The run in {plan.folder.path} has reached step {plan.start.step}. Raise --num_steps.")
-    intervals = {"report_interval": max(steps // REPORTS, 1), "checkpoint_interval": max(steps // CHECKPOINTS, 1)}
+    intervals = {
+        "report_interval": max(steps // sizing.REPORTS, 1),
+        "checkpoint_interval": max(steps // CHECKPOINTS, 1),
+    }
     config = narrowed(plan.resolve(**intervals), Scheduled)
     if config.stage2_start_step > config.num_steps:
         log.warning(

@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.shards import is_intact, read_shard
 from fms_fsdp.metrics import Stopwatch, now, seconds_for
 from speculator.drafters import FAMILIES
 from speculator.settings.resolved import Resolved
+from speculator.training.loop import REPORTS_PER_VALIDATION
 from speculator.training.run_plan import Plan
 from speculator.training.trace_sources import TraceSource, step_parts
 from speculator.training.trainer import Trainer
@@ -19,6 +21,7 @@ EPOCHS = 3
 STAGE2_SHARE = {"own text": 0.04, "other text": 0.15}
 # Reports, validation and checkpoints.
 OVERHEAD = 0.05
+REPORTS = 50
 FEW_STEPS = 50
 # A shared machine's speed changes from second to second, so a long run times its steps for longer.
 TIMED_SHARE, MOST_TIMED_STEPS = 0.02, 50
@@ -75,8 +78,10 @@ def _tokens_in(folder: Path) -> int:
     return sum(len(document["tokens"]) for path in shards for document in read_shard(path))
 
 
-def step_counts(trainer: Trainer, sources: dict[int, TraceSource], plan: Plan, own_text: bool) -> dict[str, int]:
-    """The steps of each stage that fit in the time left, from timing a trainer that is then thrown away."""
+def step_counts(
+    trainer: Trainer, sources: dict[int, TraceSource], held_out: list[Trace], plan: Plan, own_text: bool
+) -> dict[str, int]:
+    """The steps of each stage that fit in the time left, and between reports. The trainer is thrown away."""
     config, world, done = plan.config, trainer.world, plan.start.step
     share = (
         STAGE2_SHARE["own text" if own_text else "other text"] if config.stage2_share is None else config.stage2_share
@@ -100,9 +105,12 @@ def step_counts(trainer: Trainer, sources: dict[int, TraceSource], plan: Plan, o
     if has_stage2:
         step(2, 0)
     second = now(world.device) - before
+    if held_out:
+        trainer.validate(held_out)
+    validation = now(world.device) - before - second
     # However long the corpus took, training keeps half of its share.
     seconds = max(plan.seconds_left, plan.seconds_allowed * (1 - _corpus_share(plan)) / 2)
-    seconds = (seconds - (now(world.device) - start)) * (1 - OVERHEAD)
+    seconds = (seconds - (now(world.device) - start) - validation) * (1 - OVERHEAD)
 
     if config.stage2_start_step is None:
         stage2 = max(round(seconds * share / second), 1) if has_stage2 else 0
@@ -117,4 +125,6 @@ def step_counts(trainer: Trainer, sources: dict[int, TraceSource], plan: Plan, o
             stage1 + stage2,
             first,
         )
-    return {"stage2_start_step": done + stage1, "num_steps": done + stage1 + stage2}
+    # A validation can cost several steps, so a short run reports less often.
+    interval = max((stage1 + stage2) // REPORTS, math.ceil(validation / (first * OVERHEAD * REPORTS_PER_VALIDATION)), 1)
+    return {"stage2_start_step": done + stage1, "num_steps": done + stage1 + stage2, "report_interval": interval}
