@@ -50,7 +50,7 @@ class Sampling:
         if self.temperature:
             noise = [_gumbel_noise(self.seed, position, logits.shape[1], logits.device) for position in positions]
             logits = self._likeliest(logits.double() / self.temperature) + torch.stack(noise)
-        # On a CPU numpy finds it ten times sooner.
+        # torch's own is slow on a CPU.
         return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.max(-1).indices
 
     def _likeliest(self, logits: Tensor) -> Tensor:

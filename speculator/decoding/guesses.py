@@ -70,7 +70,7 @@ class FrozenDrafter:
                 cache.positions = positions
                 return work(*inputs)
 
-            kind = kind, breadth, cache.span if cache.layers else 0
+            kind = kind, breadth, cache.span if cache.holds_keys else 0
             return graphs.run(forward, cache.graphs, kind, cache.positions, *inputs) if graphs else work(*inputs)
 
         cache.move_to(len(text), features)

@@ -27,9 +27,8 @@ class DraftCache:
         self.positions = torch.arange(length - len(features) - 1, length, device=features.device)[None]
 
     @property
-    def layers(self) -> dict[int, Tensor]:
-        """[1, span, key heads, 2 * head width]"""
-        return {layer: held[:, : self.span] for layer, held in self._stored.items()}
+    def holds_keys(self) -> bool:
+        return bool(self._stored)
 
     @property
     def entries(self) -> Tensor:
@@ -40,7 +39,12 @@ class DraftCache:
         """Store a layer's keys and values, and give all that it has."""
         if layer not in self._stored:
             self._stored[layer] = keys_values.new_zeros(1, self._capacity, *keys_values.shape[2:])
-        return self._stored[layer].index_copy_(1, positions[0], keys_values)[:, : self.span]
+        self._stored[layer].index_copy_(1, positions[0], keys_values)
+        return self.read(layer)
+
+    def read(self, layer: int) -> Tensor:
+        """[1, span, key heads, 2 * head width]"""
+        return self._stored[layer][:, : self.span]
 
     def up_to(self, positions: Tensor) -> Tensor:
         """[1, positions, span]: what each sees."""

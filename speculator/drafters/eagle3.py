@@ -208,7 +208,7 @@ class Eagle3(Drafter):
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
         row, last = {name: tensor[None] for name, tensor in state.items()}, cache.entries[:, -1:]
-        row = self._next(row, tokens[None], last + depth, cache.layers[0], cache.up_to(last))
+        row = self._next(row, tokens[None], last + depth, cache.read(0), cache.up_to(last))
         return {name: tensor[0] for name, tensor in row.items()}
 
     def exported_weights(self) -> dict[str, Tensor]:

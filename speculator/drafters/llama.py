@@ -97,7 +97,7 @@ class Llama(Drafter):
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
         hidden = self._read(cache, tokens[None], cache.positions, cache.up_to(cache.positions))
-        own = cache.layers[0].new_empty(1, self.shape.layers, 0, self.shape.key_heads, 2 * self.shape.head_width)
+        own = cache.read(0).new_empty(1, self.shape.layers, 0, self.shape.key_heads, 2 * self.shape.head_width)
         return {"own": own, "output": self._output(hidden[:, -1])}
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
@@ -106,7 +106,7 @@ class Llama(Drafter):
         for index, layer in enumerate(self.layers):
             inputs = layer.input_layernorm(hidden)
             own.append(torch.cat([state["own"][None, :, index], layer.self_attn.keys_values(inputs, rotation)], dim=2))
-            attended = attend(layer.self_attn.query(inputs, rotation), cache.layers[index], own[-1], visible)
+            attended = attend(layer.self_attn.query(inputs, rotation), cache.read(index), own[-1], visible)
             hidden = layer.finish(hidden, attended)
         return {"own": torch.stack(own, dim=2)[0], "output": self._output(hidden[0, :, 0])}
 

@@ -140,7 +140,7 @@ class MTP(Drafter):
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
         last = cache.entries[:, -1:]
         positions = (last + depth).expand(1, len(tokens))
-        paths = DraftAttention(cache.layers[0], state["own"][None], cache.up_to(last))
+        paths = DraftAttention(cache.read(0), state["own"][None], cache.up_to(last))
         output = self._step(state["output"][None], tokens[None], positions, paths)
         return {"output": output[0], "own": paths.own[0]}
 

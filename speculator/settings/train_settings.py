@@ -14,7 +14,7 @@ PRESETS = {
     path.stem: path for name in ("../configs", "presets") for path in (Path(__file__).parents[1] / name).glob("*.yaml")
 }
 MINUTES = 20.0
-# Compiling the base model takes about 20 seconds, and saves a tenth of its time.
+# Compiling the base model takes some seconds, and saves a tenth of its time.
 WORTH_COMPILING_MINUTES, WORTH_COMPILING_STEPS = 10, 2000
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 NEEDLESS = "Accepted from fms-fsdp scripts, and needless here:"
