@@ -1,4 +1,4 @@
-"""A path that only CUDA can run must first give the plain path's numbers on a small input."""
+"""A fast path must first give the plain path's numbers on a small input."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -11,7 +11,9 @@ log = logging.getLogger(__name__)
 TOLERANCE = 0.05
 
 
-def agrees(name: str, fast: Callable[[], Sequence[Tensor]], plain: Callable[[], Sequence[Tensor]]) -> bool:
+def agrees(
+    name: str, fast: Callable[[], Sequence[Tensor]], plain: Callable[[], Sequence[Tensor]], tolerance: float = TOLERANCE
+) -> bool:
     """Whether to take the fast path. If not, one line says why."""
     expected = plain()
     try:
@@ -20,9 +22,9 @@ def agrees(name: str, fast: Callable[[], Sequence[Tensor]], plain: Callable[[], 
     except Exception as failure:  # kernels and drivers can fail in any way
         report_failure(name, failure)
         return False
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         _report(name, f"is {error:.0%} off the plain path")
-    return error <= TOLERANCE
+    return error <= tolerance
 
 
 def report_failure(name: str, failure: Exception) -> None:

@@ -14,10 +14,10 @@ class KVCache:
 
     Attention reads the first `span` slots, which is `length` rounded up to whole buckets. A captured pass has one
     shape, so for those a bucket holds hundreds of slots. So many layers' keys or values lie `together` in one tensor,
-    whose slots one operation can move.
+    whose slots one operation can move. They are kept as they come, or rounded to `dtype`.
     """
 
-    def __init__(self, capacity: int, bucket: int = 1, together: int = 1) -> None:
+    def __init__(self, capacity: int, bucket: int = 1, together: int = 1, dtype: torch.dtype | None = None) -> None:
         self.bucket, self.capacity = bucket, -(-capacity // bucket) * bucket
         self.length = 0
         self.wrapped = False  # it has been full, and `length` is now only where the next pass writes
@@ -25,7 +25,7 @@ class KVCache:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, [rows, heads, capacity, size]
         self.graphs: dict[Any, Any] = {}  # the passes that were captured on these tensors
         self._positions = torch.empty(0, 0, dtype=torch.long)
-        self._together = together
+        self._together, self._dtype = together, dtype
         self._stacks: list[Tensor] = []
         self._unused: dict[torch.Size, list[Tensor]] = {}  # the rest of the stacks, by shape
 
@@ -53,6 +53,8 @@ class KVCache:
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Fill one layer's newest slots, and return the keys and values that attention reads."""
+        if self._dtype:
+            keys, values = keys.to(self._dtype), values.to(self._dtype)
         if layer not in self.layers:
             self.layers[layer] = self._room(keys, self.bucket == 1 and reads_in_place(keys)), self._room(values)
         all_keys, all_values = self.layers[layer]

@@ -14,6 +14,7 @@ from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.footprint import READ_TOKENS
 from fms_fsdp.base.general_cache import Batch, GeneralCache
 from fms_fsdp.base.huggingface import TransformersModel
+from fms_fsdp.base.kernels import with_forwards
 from fms_fsdp.base.lengths import rope_switch
 from fms_fsdp.base.model_parts import body_of
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
@@ -149,7 +150,7 @@ class GeneralModel(TransformersModel):
 
         if self._in_step:
             self.layout.world.any(True)
-        with ExitStack() as hooks:
+        with with_forwards(self._rounded), ExitStack() as hooks:
             for layer in layers - {FINAL}:
                 block = self.blocks[layer]
                 hooks.enter_context(block.register_forward_pre_hook(partial(observe, layer), with_kwargs=True))

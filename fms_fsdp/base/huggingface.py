@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from fms_fsdp.base.fused_layers import fused_norms, joined_layers
 from fms_fsdp.base.graphs import MOST_TOKENS
 from fms_fsdp.base.kernels import (
     GROUPED_ATTENTION,
+    Linear,
     additive,
     can_pack,
     packed_layers,
     packed_linear,
+    rounded_linear,
     set_forwards,
     with_forwards,
 )
@@ -28,11 +31,14 @@ from fms_fsdp.base.model_parts import blocks_of, decoder_of, head_of
 from fms_fsdp.base.pretrained import find_end_tokens
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.cpu.cache_attention import has_attention_kernel
+from fms_fsdp.cpu.int8 import suits_int8
 from fms_fsdp.fast_paths import agrees
 from fms_fsdp.mesh import World, fast_dtype
 
 # All blocks share one compiled function for each kind of shape, though each has its own number.
 COMPILER_SETTINGS = {"allow_unspec_int_on_nn_module": True, "recompile_limit": 64}
+# Rounding to 8 bits moves SmolLM2's states on random tokens by 6%.
+INT8_TOLERANCE, INT8_SAMPLE_TOKENS = 0.2, 32
 
 
 class CacheAdapter(Cache):
@@ -97,10 +103,9 @@ class TransformersModel(BaseModel):
         on_gpu = layout.world.device.type == "cuda"
         self._stand_ins = packed_layers(self.decoder) if packed else fused_norms(self.decoder) if on_gpu else {}
         self._compiled: dict[nn.Module, Callable[..., Any]] = {}
+        self._rounded: dict[nn.Module, Linear] = {}
         set_forwards(self._stand_ins)
-        self._products: Callable[[Tensor], Tensor] = (
-            packed_linear(self.head.weight, self.head.bias) if packed else output
-        )
+        self._products: Linear = packed_linear(self.head.weight, self.head.bias) if packed else output
 
     @classmethod
     def sharing_weights(cls, model: Any, tokenizer: Any = None) -> "TransformersModel":
@@ -124,6 +129,22 @@ class TransformersModel(BaseModel):
         if compiling and not agrees("Compiling the base model", compiled_states, self._sample_states):
             self._compiled = {}
         vars(self).pop("graphs", None)  # so that they are checked again, on these kernels
+
+    def in_8_bits(self) -> BaseModel:
+        if not (packs(self.layout, self.embedding.dtype) and suits_int8(self.head.weight)):
+            return self
+        twin = copy.copy(self)
+        twin._rounded, twin._spare_cache = packed_layers(self.decoder, rounded_linear), None
+        twin._products = rounded_linear(self.head.weight, self.head.bias)
+        twin._cache_dtype = torch.bfloat16  # a batch's attention takes the time to read its cache
+        positions = torch.arange(min(INT8_SAMPLE_TOKENS, self.context_length))[None]
+        tokens = torch.randint(len(self.embedding), positions.shape, generator=torch.Generator().manual_seed(0))
+
+        def states(model: BaseModel) -> list[Tensor]:
+            return [model.run(tokens, positions, None, model.new_cache(tokens.shape[1]))[FINAL]]
+
+        close = agrees("The model in 8 bits", partial(states, twin), partial(states, self), INT8_TOLERANCE)
+        return twin if close else self
 
     def _sample_states(self) -> list[Tensor]:
         documents = sample_rows(self.device).documents
@@ -155,7 +176,8 @@ class TransformersModel(BaseModel):
         adapter = None if cache is None else CacheAdapter(cache, self.phantom_slots + cache.length - tokens.shape[1])
         masks = self._masks(positions, positions if cache is None else cache.positions, visible)
         arguments = {"attention_mask": masks, "position_ids": positions, self._cache_argument: adapter}
-        return self.decoder(input_ids=tokens, use_cache=cache is not None, **arguments)[0]
+        with with_forwards(self._rounded):
+            return self.decoder(input_ids=tokens, use_cache=cache is not None, **arguments)[0]
 
     def _forward_packed(self, tokens: Tensor, positions: Tensor, rows: PackedRows) -> Tensor:
         if not self._grouped or tokens.shape[1] > (getattr(self.config, "attention_chunk_size", None) or 2**31):

@@ -14,9 +14,11 @@ from transformers.pytorch_utils import Conv1D
 from fms_fsdp.base.batch_attention import attend_in_place, is_laid_out
 from fms_fsdp.base.flash import PackedRows
 from fms_fsdp.cpu.cache_attention import attend, suits_attention
+from fms_fsdp.cpu.int8 import Int8Linear, suits_int8
 from fms_fsdp.cpu.panels import panel_linear
 from fms_fsdp.fast_paths import agrees
 
+Linear = Callable[[Tensor], Tensor]
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.
 FEW_QUERIES = 64
@@ -47,7 +49,7 @@ def grouped_attention(
     if suits_attention(query, key, value, attention_mask):
         assert attention_mask is not None
         return attend(query, key, value, attention_mask, scaling or size**-0.5), None
-    groups = heads // key.shape[1]
+    groups, key, value = heads // key.shape[1], key.to(query.dtype), value.to(query.dtype)
     if queries > 1 and (attention_mask is None or queries > FEW_QUERIES):
         if groups > 1:  # CUDA's fused kernels take either a mask or grouped heads
             key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
@@ -91,7 +93,7 @@ def _products_agree(device: torch.device, dtype: torch.dtype) -> bool:
 AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     """A frozen linear map, laid out once for the CPU's kernels.
 
     The stock kernel repacks the weights on every call with two rows or more, which doubles the cost of verifying a
@@ -108,10 +110,17 @@ def can_pack(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available()
 
 
-def packed_layers(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+def rounded_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
+    """In 8 bits where a kernel suits, for work that need not be exact."""
+    if not suits_int8(weight):
+        return packed_linear(weight, bias)
+    return Int8Linear(weight.detach(), None if bias is None else bias.detach())
+
+
+def packed_layers(module: nn.Module, pack: Callable[..., Linear] = packed_linear) -> dict[nn.Module, Linear]:
     every: Iterator[Any] = module.modules()
     return {
-        layer: packed_linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+        layer: pack(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
         for layer in every
         if type(layer) in (nn.Linear, Conv1D)
     }

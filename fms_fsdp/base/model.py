@@ -53,6 +53,7 @@ class BaseModel(BaseDescription, ABC):
     rolls_back: bool = True
     # Its attention runs on our CPU kernel.
     skips_hidden_slots: bool = False
+    _cache_dtype: torch.dtype | None = None  # that kernel reads a cache of any precision
     _spare_cache: KVCache | None = None
 
     @abstractmethod
@@ -66,12 +67,16 @@ class BaseModel(BaseDescription, ABC):
     def fuse(self, compiling: bool) -> None:
         """Run a GPU's passes in fewer kernels, as far as the backend can. It may move weights, and compile."""
 
+    def in_8_bits(self) -> "BaseModel":
+        """A twin that is quicker on a CPU's batch and not exact, or the model itself where the backend has none."""
+        return self
+
     def new_cache(self, capacity: int, rows: int = 1) -> KVCache:
         """A few rows' cache is soon read, so it takes larger buckets, which makes for fewer shapes."""
         together = len(self.blocks) if rows == 1 else 1
         if self.skips_hidden_slots:  # then an empty slot costs nothing but its memory
             slots = -(-max(capacity, min(ROOMY_CACHE, self.context_length) * (rows == 1)) // BLOCK) * BLOCK
-            return KVCache(slots, slots, together)
+            return KVCache(slots, slots, together, self._cache_dtype)
         bucket = CACHE_BUCKET[self.device.type]
         return KVCache(capacity, 2 * bucket if rows < 8 and bucket > 1 else bucket, together)
 

@@ -7,7 +7,6 @@
 #include "vectors.h"
 
 #define HIDDEN -1e30f /* the mask is added to the scores, and hides a slot with anything below this */
-#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 
 /* The sums of so many heads for so many slots stay in the registers. */
 enum { MOST_HEADS = 4, SLOTS = LANES / 4 };
@@ -65,9 +64,7 @@ INLINE void softmax(floats *scores, int64_t count, int stride)
     floats peaks = all(HIDDEN), totals = {0}, *end = scores + count * stride;
     for (floats *block = scores; block < end; block += stride)
         peaks = where(*block > peaks, *block, peaks);
-    float peak = HIDDEN;
-    for (int lane = 0; lane < LANES; lane++)
-        peak = peaks[lane] > peak ? peaks[lane] : peak;
+    float peak = largest_of(peaks);
     for (floats *block = scores; block < end; block += stride)
         totals += *block = exponential(*block - peak);
     float share = 1 / sum_of(totals);
@@ -86,12 +83,6 @@ INLINE void add_values(int heads, float *result, const floats *weights, const ch
         UNROLLED(head, heads) *(floats *)(result + head * width + at) += sums[head][0] + sums[head][1];
         __asm__("" ::: "memory"); /* or the compiler holds every weight as a whole vector, and spills them */
     }
-}
-
-INLINE void fetch(const char *start, int64_t size)
-{
-    for (int64_t at = 0; at < size; at += 64)
-        __builtin_prefetch(start + at, 0, 2);
 }
 
 /* One token of one row, and the blocks of slots that it sees. */

@@ -40,7 +40,7 @@ def suits_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | 
 def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """[rows, tokens, heads, width], from tensors that are [rows, heads, tokens or slots, width]."""
     (rows, heads, tokens, _), (_, key_heads, slots, key_width) = query.shape, keys.shape
-    query, mask = query.float(), mask.float()
+    dtype, query, mask = query.dtype, query.float(), mask.float()
     result = query.new_empty(rows, tokens, heads, values.shape[3])
     arguments: list[library.Argument] = [
         query,
@@ -53,7 +53,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: flo
     arguments += [mask, mask.stride(0) * (len(mask) > 1), mask.stride(2), _number(scale), result]
     sizes = rows, key_heads, heads // key_heads, tokens, slots, key_width, values.shape[3], keys.element_size()
     library.call("attend", *arguments, *sizes)
-    return result.to(values.dtype)
+    return result.to(dtype)
 
 
 @functools.cache

@@ -32,6 +32,7 @@ def panel_linear(weight: Tensor, bias: Tensor | None) -> "PanelLinear | None":
 
 class PanelLinear:
     kernel = "multiply"
+    more_arguments: tuple[int, ...] = ()
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         lanes = library.lanes()
@@ -50,7 +51,7 @@ class PanelLinear:
             raise ValueError(f"Expected rows of {self.inputs} {self.dtype} on the CPU, not of {inputs} {values.dtype}.")
         values, products = values.contiguous(), values.new_empty((*shape, self.padded_outputs))
         sizes = values.numel() // inputs, inputs, self.padded_outputs, values.element_size()
-        library.call(self.kernel, values, self.panels, products, *sizes)
+        library.call(self.kernel, values, self.panels, products, *sizes, *self.more_arguments)
         if self.padded_outputs != self.outputs:
             products = products[..., : self.outputs].contiguous()
         return products if self.bias is None else products.add_(self.bias)

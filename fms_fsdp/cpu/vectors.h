@@ -14,6 +14,13 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+
+INLINE void fetch(const char *start, int64_t size)
+{
+    for (int64_t at = 0; at < size; at += 64)
+        __builtin_prefetch(start + at, 0, 2);
+}
 
 INLINE floats all(float value) { return value - (floats){0}; }
 
@@ -45,20 +52,38 @@ INLINE floats where(ints condition, floats yes, floats no)
     return (floats)((condition & (ints)yes) | (~condition & (ints)no));
 }
 
+/* Lane i of the result is lane i ^ distance. */
+INLINE floats swapped(floats values, int distance)
+{
+    ints order;
+    UNROLLED(lane, LANES) order[lane] = lane ^ distance;
+    return __builtin_shuffle(values, order);
+}
+
 INLINE float sum_of(floats values)
 {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++)
-        sum += values[lane];
-    return sum;
+    UNROLLED(round, __builtin_ctz(LANES)) values += swapped(values, 1 << round);
+    return values[0];
 }
+
+INLINE float largest_of(floats values)
+{
+    UNROLLED(round, __builtin_ctz(LANES)) {
+        floats others = swapped(values, 1 << round);
+        values = where(others > values, others, values);
+    }
+    return values[0];
+}
+
+/* To whole numbers, for sizes under 2^22. */
+INLINE floats rounded(floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; }
 
 /* e^x = 2^n e^r, with r so small that Taylor's series to its seventh power is exact in float32. */
 INLINE floats exponential(floats x)
 {
     ints vanishes = x < -87.0f;
     x = where(vanishes, all(0), where(x > 88.0f, all(88), x));
-    floats n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f; /* rounds to a whole number */
+    floats n = rounded(x * 1.44269504f);
     floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts */
     floats series = all(1);
 #pragma GCC unroll 7

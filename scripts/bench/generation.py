@@ -9,6 +9,7 @@ from bench.llama_cpp import llama_cpp
 from bench.plain import run_requests, two_turns
 from bench.setting import Setting
 from fms_fsdp.base.generation import Request, Turn, generate
+from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.metrics import now, peak_flops
 from speculator.training.corpus_prompts import TOP_K, CorpusPrompts
@@ -23,13 +24,18 @@ def generation(
     """Training targets a second, over one whole shard of the corpus. Ours also keeps the hidden states."""
     base, config = setting.base, setting.config()
     stock_batches = STOCK_BATCHES[base.device.type] if stock_batches is None else stock_batches
-    requests = [_request(setting, row) for row in range(max([config.generation_batch_size, *stock_batches]))]
+    requests = _requests(setting, max([config.generation_batch_size, *stock_batches]))
     shard, warm_up = requests[: config.generation_batch_size], [Request([Turn([1, 2], 2)], [row]) for row in range(2)]
-    generate(base, warm_up)
     run_requests(setting.stock, warm_up, TOP_K)
 
-    start = now(base.device)
-    ours = int(generate(base, shard, [FINAL], TOP_K).mask.sum()) / (now(base.device) - start)
+    def rate(model: BaseModel) -> float:
+        generate(model, warm_up)
+        start = now(base.device)
+        return int(generate(model, shard, [FINAL], TOP_K).mask.sum()) / (now(base.device) - start)
+
+    ours = {"ours": rate(base)}
+    if (rounded := base.in_8_bits()) is not base:
+        ours["ours in 8 bits"] = rate(rounded)
     peers: dict[str, float] = {}
     for batch in stock_batches:  # its figure also counts the questions
         alike, start = [two_turns(request, config.answer_length) for request in requests[:batch]], now(base.device)
@@ -44,14 +50,16 @@ def generation(
     weights = base.head.weight.numel() + sum(p.numel() for block in base.blocks for p in block.parameters())
     limit = peak_flops(base.device, base.embedding.dtype) / (2 * weights)
     return {
-        "tokens_per_second": {"ours": ours, **peers},
-        "speed_ratio": ours / max(peers.values()) if peers else None,
-        "share_of_matmul_limit": ours / limit,
+        "tokens_per_second": ours | peers,
+        "speed_ratio": {name: own / max(peers.values()) for name, own in ours.items() if peers},
+        "share_of_matmul_limit": {name: own / limit for name, own in ours.items()},
     }
 
 
-def _request(setting: Setting, row: int) -> Request:
+def _requests(setting: Setting, count: int) -> list[Request]:
+    length = setting.config().answer_length
     if setting.tokenizer:
-        return CorpusPrompts(setting.base, setting.config().answer_length, 0).request(0, row)
-    prompt = np.random.default_rng(row).integers(setting.base.config.vocab_size, size=64).tolist()
-    return Request([Turn(prompt, setting.config().answer_length)], [row])
+        corpus = CorpusPrompts(setting.base, length, 0)
+        return [corpus.request(0, row) for row in range(count)]
+    prompts = np.random.default_rng(0).integers(setting.base.config.vocab_size, size=(count, 64)).tolist()
+    return [Request([Turn(prompt, length)], [row]) for row, prompt in enumerate(prompts)]

@@ -48,6 +48,9 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
     corpus_tokens: int | None = option(
         None, "Size of the corpus that the model writes when there is no data. More extends a finished run.", low=1
     )
+    corpus_int8: bool | None = option(
+        None, "On a CPU, write that corpus with the model in 8 bits. Unset: with --minutes, where that is quicker."
+    )
     replay_tokens: int | None = option(
         None, "Tokens of --data_path whose hidden states are stored and replayed; 0 stores none.", low=0, recipe=0
     )

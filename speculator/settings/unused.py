@@ -15,6 +15,7 @@ Settings = TypeVar("Settings")
 log = logging.getLogger(__name__)
 DELIMITERS = "bos_token", "eos_token", "bol_token", "eol_token", "strip_tokens"
 READING = "file_type", "col_name", "weights", *DELIMITERS
+WRITING = "corpus_tokens", "corpus_int8"
 
 
 def without_unused(config: Settings) -> Settings:
@@ -48,10 +49,12 @@ def _unused_in_training(config: TrainConfig) -> Iterator[tuple[str, tuple[str, .
         if field.metadata["help"].startswith(NEEDLESS):
             yield f":{field.metadata['help'].removeprefix(NEEDLESS).removesuffix('.')}", (field.name,)
     if config.use_dummy_dataset:
-        yield " with --use_dummy_dataset", ("datasets", "regenerate", "corpus_tokens", *READING)
+        yield " with --use_dummy_dataset", ("datasets", "regenerate", *WRITING, *READING)
     else:
         yield " without --use_dummy_dataset", ("vocab_size",)
-        yield (" with --data_path", ("corpus_tokens",)) if config.data_path else (" without --data_path", READING)
+        yield (" with --data_path", WRITING) if config.data_path else (" without --data_path", READING)
+    if config.server:
+        yield " with --server", ("corpus_int8",)
     if config.init_from:
         yield " with --init_from", ("ckpt_load_path", "resuming_dataset")
     if not config.ckpt_load_path:

@@ -7,11 +7,17 @@ from statistics import fmean
 
 import torch
 
+from fms_fsdp.base.footprint import GENERATION_BYTES
 from fms_fsdp.base.generation import Request
+from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.cpu.int8 import BYTES_IN_A_WEIGHT, GROUP
+from fms_fsdp.devices import free_memory
+from fms_fsdp.errors import UserError
 from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.training import sizing
 from speculator.training.corpus_prompts import TOP_K, CorpusPrompts
+from speculator.training.runner import LocalRunner, Runner
 from speculator.training.trace_store import TraceStore
 
 
@@ -22,17 +28,17 @@ class CorpusWriter:
         self.base, self.runner, self.plan = store.base, store.runner, store.plan
 
     def write(self, folder: Path) -> None:
-        config, base = self.plan.config, self.base
+        runner, config, base = self._writing_runner(), self.plan.config, self.base
         length = min(config.answer_length * 3 // 2, base.context_length)
         if config.corpus_tokens is None:
-            rate = partial(self.runner.generation_rate, config.generation_batch_size, length, TOP_K)
+            rate = partial(runner.generation_rate, config.generation_batch_size, length, TOP_K)
             config = self.plan.resolve(corpus_tokens=sizing.corpus_tokens(self.plan, rate, length))
         tokens = config.corpus_tokens
         assert tokens is not None
         self.plan.check_matches({"corpus_tokens": tokens, "answer_length": config.answer_length})
         prompts = CorpusPrompts(base, config.answer_length, config.seed, config.answer_temperature)
         # With the layers of every family, one corpus serves them all.
-        choices = filter(self.runner.gives, (self._every_family_layers(), self.layers))
+        choices = filter(runner.gives, (self._every_family_layers(), self.layers))
         layers = next((layers for layers in choices if self.store.fits(tokens, layers)), ())
         sizes: list[int] = []
 
@@ -45,16 +51,38 @@ class CorpusWriter:
             following = count(shard + world.size, world.size)
             likely_needed = takewhile(lambda later: (later - first) * size < missing, following)
             then = (request for later in likely_needed for request in requests(later))
-            trace = self.runner.generate(own, layers, TOP_K, then)
+            trace = runner.generate(own, layers, TOP_K, then)
             sizes.append(int((trace.documents == 0).sum()))
             return trace
 
         self.store.fill("Writing the corpus", folder, write_shard, layers, tokens)
         if sizes:
-            self.runner.generate([], (), TOP_K)  # a server drops what it had started in vain
+            runner.generate([], (), TOP_K)  # a server drops what it had started in vain
+
+    def _writing_runner(self) -> Runner:
+        """The model in 8 bits, if the run takes it. A run decides once, so that a lost shard is written as it was."""
+        plan, exact = self.plan, self.runner
+        is_new = not ("corpus_tokens" in plan.record.facts or plan.record.extensions)
+        if not isinstance(exact, LocalRunner):
+            return exact
+        rounded = LocalRunner(lambda: exact.model.in_8_bits())
+        if is_new and plan.config.corpus_int8 is None:
+            plan.resolve(corpus_int8=plan.budgeted and _has_room(exact.model) and rounded.model is not exact.model)
+        elif is_new and plan.config.corpus_int8 and rounded.model is exact.model:
+            raise UserError(
+                "--corpus_int8 cannot be used with this model here. It needs an unsharded model whose width is a "
+                f"multiple of {GROUP}, our CPU kernels, and AVX2 or AVX512-VNNI without AMX. Leave the flag out."
+            )
+        return rounded if plan.config.corpus_int8 else exact
 
     def _every_family_layers(self) -> tuple[int, ...]:
         with torch.device("meta"):
             families = (FAMILIES[name] for name in FROM_SCRATCH)
             drafters = [family(family.shape_for(self.base.config, family.Settings())) for family in families]
         return tuple({FINAL, *self.layers, *(layer for drafter in drafters for layer in drafter.taps)})
+
+
+def _has_room(model: BaseModel) -> bool:
+    """For the weights in 8 bits, beside a whole batch."""
+    needed = BYTES_IN_A_WEIGHT * sum(weight.numel() for weight in model.module.parameters()) + GENERATION_BYTES["cpu"]
+    return needed < free_memory(model.device, model.layout.world.ranks_per_node)

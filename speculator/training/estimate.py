@@ -20,6 +20,7 @@ from fms_fsdp.base.model_parts import blocks_of
 from fms_fsdp.base.pretrained import empty_model, load_config, load_tokenizer
 from fms_fsdp.base.quantized import packed_bytes, stays_packed
 from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.cpu.int8 import BYTES_IN_A_WEIGHT
 from fms_fsdp.data.chat_options import set_chat_options
 from fms_fsdp.data.data_options import DataOptions
 from fms_fsdp.data.dialogues import BATCH_SIZE
@@ -228,7 +229,8 @@ class Estimate:
         rows = min(config.generation_batch_size, sizing.most_shard_rows(tokens or 2**62, length))
         fitting = int(config.trace_gb * 1e9 / (max(tokens, 2 * rows * length) * self.model.hidden_size * 2))
         layers = CORPUS_LAYERS if fitting >= CORPUS_LAYERS else self.layers if fitting >= self.layers else 0
-        return self._generating(Work(rows, length, config.answer_length), layers, held)
+        rounded = bool(config.corpus_int8) * BYTES_IN_A_WEIGHT * (self.in_blocks + self.in_head)
+        return rounded + self._generating(Work(rows, length, config.answer_length), layers, held + rounded)
 
     def _generating(self, work: Work, layers: int, held: float, lengths_differ: bool = False) -> float:
         trace = self.footprint.states(work.rows * work.length, layers)

@@ -22,13 +22,14 @@ STEP_COUNTS = "num_steps", "stage2_start_step"
 COUNTS = *STEP_COUNTS, "corpus_tokens", "replay_tokens", "report_interval", "checkpoint_interval"
 # The first two describe one launch, and the next may have other ranks. The plan holds the others apart.
 NOT_CHOSEN = "sharding_strategy", "tp_size", "minutes", "recipe"
-STORED_SHARDS_DEPEND_ON = "corpus_tokens", "replay_tokens", "answer_length", "generation_batch_size"
+STORED_SHARDS_DEPEND_ON = "corpus_tokens", "corpus_int8", "replay_tokens", "answer_length", "generation_batch_size"
 # Apart from the model, the data and the drafter's shape, which every resume checks.
 DECIDE_THE_WEIGHTS = (
     *("num_steps", "stage2_start_step", "stage2_share", "corpus_tokens", "answer_length", "replay_tokens"),
     *("seq_length", "global_batch_size", "stage2_batch_size", "stage2_prompt_length", "stage2_seq_length"),
     *("validation_share", "learning_rate", "grad_clip_thresh", "loss", "teacher_temperature", "depth_decay", "seed"),
     *("batch_size", "generation_batch_size", "answer_temperature", "param_dtype", "mixed_precision", "init_from"),
+    "corpus_int8",
 )
 
 
