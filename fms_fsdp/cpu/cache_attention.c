@@ -41,15 +41,18 @@ INLINE floats sums_of(floats *vectors)
     return vectors[LANES - 2];
 }
 
-/* The scores of one block of slots for each of a few heads, whose queries lie `stride` apart. */
+/* The scores of one block of slots for each of a few heads, whose queries lie `stride` apart.
+ * Each load also fetches its like from `ahead`, here and in add_values: a burst of fetches would stall. */
 INLINE void score_block(
-    int heads, floats *scores, const float *query, int64_t stride, const char *keys, int64_t width, int bytes)
+    int heads, floats *scores, const float *query, int64_t stride, const char *keys, const char *ahead, int64_t width,
+    int bytes)
 {
     floats products[MOST_HEADS][LANES];
     for (int first = 0; first < LANES; first += SLOTS) {
         floats sums[MOST_HEADS][SLOTS] = {0};
         for (int64_t at = 0; at < width; at += LANES)
             UNROLLED(slot, SLOTS) {
+                fetch(ahead + ((first + slot) * width + at) * bytes, 1);
                 floats key = load_vector(keys, (first + slot) * width + at, bytes);
                 UNROLLED(head, heads) sums[head][slot] += key * *(const floats *)(query + head * stride + at);
             }
@@ -72,11 +75,13 @@ INLINE void softmax(floats *scores, int64_t count, int stride)
         *block *= share;
 }
 
-INLINE void add_values(int heads, float *result, const floats *weights, const char *values, int64_t width, int bytes)
+INLINE void add_values(
+    int heads, float *result, const floats *weights, const char *values, const char *ahead, int64_t width, int bytes)
 {
     for (int64_t at = 0; at < width; at += LANES) {
         floats sums[MOST_HEADS][2] = {0}; /* apart, so that no addition waits for the one before */
         UNROLLED(slot, LANES) {
+            fetch(ahead + (at * LANES + slot * LANES) * bytes, 1);
             floats value = load_vector(values, slot * width + at, bytes);
             UNROLLED(head, heads) sums[head][slot % 2] += ((const float *)(weights + head))[slot] * value;
         }
@@ -103,22 +108,20 @@ INLINE void attend_heads(
     const char *values = call->values + (row * call->value_row + first / call->group * call->value_head) * bytes;
     float *result =
         call->result + ((row * call->tokens + token->number) * call->key_heads * call->group + first) * width;
-    const int cold = token->number == 0 && first % call->group == 0; /* later ones find it in the processor's cache */
+    const char *next_keys = keys + call->key_head * bytes; /* which this thread most likely does next */
 
     for (int64_t at = 0; at < count; at++) {
-        if (cold)
-            fetch(values + seen[at] * value_block, value_block);
         floats *block = scores + at * heads;
-        score_block(heads, block, query, call->query_head, keys + seen[at] * key_block, call->key_width, bytes);
+        const char *own = keys + seen[at] * key_block, *ahead = values + seen[at] * value_block;
+        score_block(heads, block, query, call->query_head, own, ahead, call->key_width, bytes);
         UNROLLED(head, heads) block[head] = block[head] * *call->scale + token->mask[seen[at]];
     }
     for (int head = 0; head < heads; head++)
         softmax(scores + head, count, heads);
     memset(result, 0, heads * width * sizeof(float));
     for (int64_t at = 0; at < count; at++) {
-        if (cold) /* the next key head, which this thread most likely does next */
-            fetch(keys + call->key_head * bytes + seen[at] * key_block, key_block);
-        add_values(heads, result, scores + at * heads, values + seen[at] * value_block, width, bytes);
+        const char *own = values + seen[at] * value_block, *ahead = next_keys + seen[at] * key_block;
+        add_values(heads, result, scores + at * heads, own, ahead, width, bytes);
     }
 }
 
