@@ -14,6 +14,7 @@ from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.kernels import packed_linear
 from fms_fsdp.cpu import library, panels
 from fms_fsdp.cpu.cache_attention import attend, suits_attention
+from fms_fsdp.cpu.likeliest import likeliest
 from fms_fsdp.cpu.recording import Recording, Unrecordable
 from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
@@ -98,7 +99,10 @@ def small_operations(x, weight, stored, slots):
     stored.index_copy_(2, slots, turned)
     total = turned.mT.contiguous()
     total += F.silu(40 * turned.mT)
-    return total, torch.add(x, x.cos(), alpha=2) * (x > 0), x.max(-1).values
+    stored.transpose(1, 2)[0].index_copy_(0, slots, F.gelu(turned[0]).transpose(0, 1))
+    picked = stored.movedim(2, 0)[slots - 6] / 3, F.rms_norm(wide, wide.shape[-1:], eps=0.1), F.gelu(4 * wide)
+    others = torch.add(x, x.cos(), alpha=2) * (x > 0), x.max(-1).values, F.gelu(x, approximate="tanh")
+    return total, picked, others
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 5), (2, 3, 4, 37), (7, 9, 5, 64)])
@@ -117,6 +121,15 @@ def test_a_replay_on_new_inputs_gives_what_torch_does(kernel, shape, mode, dtype
             old.copy_(values)
         recording.replay()
         torch.testing.assert_close((results, fixed), (small_operations(*new), new), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "count"), [(16, 16), (16, 20), (37, 3), (8192, 6), (640, 1)])
+def test_the_likeliest_are_the_top_of_a_softmax(kernel, size, count):
+    torch.manual_seed(0)
+    logits, names = 5 * torch.randn(size, 3).T + 200, torch.randperm(2 * size)[:size]
+    logits[1] = logits[1].sort().values
+    probabilities, places = logits.double().softmax(-1).topk(min(count, size))
+    torch.testing.assert_close(likeliest(logits, names, count), (names[places], probabilities.float()))
 
 
 @pytest.mark.parametrize("work", [lambda x: float(x.sum()), lambda x: x[x > 0], torch.nonzero])

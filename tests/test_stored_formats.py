@@ -8,7 +8,7 @@ import pytest
 
 import speculator
 from speculator.cli import main
-from speculator.decoding import guesses
+from speculator.decoding import frozen_drafter
 
 
 @pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name, autouse=True)
@@ -45,7 +45,7 @@ def test_a_finished_run_is_known_as_such_and_can_be_extended(capsys):
 
 
 def test_the_speculator_drafts_as_it_did(monkeypatch):
-    monkeypatch.setattr(guesses, "can_pack", lambda device: False)  # packing rounds the stored weights
+    monkeypatch.setattr(frozen_drafter, "can_pack", lambda device: False)  # packing rounds the stored weights
     expected = json.loads(Path("run/evaluation.json").read_text())
     decoder = speculator.load("run/speculator", base_dtype="fp32", device="cpu")
     result = decoder.evaluate(

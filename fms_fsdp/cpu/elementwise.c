@@ -124,11 +124,22 @@ INLINE floats root(floats values)
     return values;
 }
 
+/* The normal distribution's share below x, to 1e-7, by formula 7.1.26 of Abramowitz and Stegun. */
+INLINE floats normal_share(floats x)
+{
+    floats t = 1 / (1 + 0.23164189f * where(x < 0, -x, x));
+    floats series = t * (0.127414796f + t * (-0.142248368f + t * (0.71070687f + t * (-0.72657601f + t * 0.53070271f))));
+    floats tail = series * exponential(-0.5f * x * x);
+    return where(x < 0, tail, 1 - tail);
+}
+
 ELEMENTWISE(copy, a)
 ELEMENTWISE(add, a + b)
 ELEMENTWISE(mul, a * b)
+ELEMENTWISE(divide, a / b)
 ELEMENTWISE(rsqrt, 1 / root(a))
 ELEMENTWISE(silu, a / (1 + exponential(-a)))
+ELEMENTWISE(gelu, a * normal_share(a))
 
 INLINE floats mean_of(struct line values, int64_t size)
 {
@@ -147,11 +158,25 @@ void mean(const struct operation *given)
 struct indexed_operation {
     struct operation operation;
     const int64_t *index;
+    int64_t lines; /* that the index chooses from */
 };
+
+/* A negative index counts from the end, and none leaves the tensor. */
+INLINE int64_t chosen(const struct indexed_operation *indexed, int64_t k)
+{
+    return (indexed->index[k] % indexed->lines + indexed->lines) % indexed->lines;
+}
 
 /* Copies line k of the third dimension to line index[k]. */
 void scatter(const struct indexed_operation *indexed)
 {
     const struct operation *given = &indexed->operation;
-    FOR_LINES(apply(copy_formula, call, line(&call->result, i, j, indexed->index[k]), i, j, k))
+    FOR_LINES(apply(copy_formula, call, line(&call->result, i, j, chosen(indexed, k)), i, j, k))
+}
+
+/* Copies line index[k] of the third dimension to line k. */
+void gather(const struct indexed_operation *indexed)
+{
+    const struct operation *given = &indexed->operation;
+    FOR_LINES(apply(copy_formula, call, line(&call->result, i, j, k), i, j, chosen(indexed, k)))
 }

@@ -24,6 +24,7 @@ class Corpus:
         _check_special_tokens(options, vocab_size)
         self.options, self.vocab_size = options, vocab_size
         self.dataset_names = options.datasets or ("all",)
+        self.token_counts = functools.cache(self._count_tokens)
         self._identity = tokenizer_identity(tokenizer)
         self._delimiters = Delimiters.of(options, tokenizer)
         self._shard = functools.lru_cache(OPEN_SHARDS)(lambda dataset, shard: self._open(self._paths[dataset][shard]))
@@ -69,7 +70,7 @@ class Corpus:
         for shard in map(self._open, self._paths[dataset]):
             yield from (document for document in map(shard.read, range(len(shard))) if len(document["tokens"]))
 
-    def token_counts(self, limit: int = 20_000_000) -> np.ndarray:
+    def _count_tokens(self, limit: int = 20_000_000) -> np.ndarray:
         """How often each token is a training target, in a fixed sample of up to `limit` tokens shared by weight."""
         counts = np.zeros(self.vocab_size, np.int64)
         for dataset, weight in enumerate(self.weights):

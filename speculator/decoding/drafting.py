@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from speculator.decoding.guesses import OBSERVED, Beam, FrozenDrafter, Guesses, Path, Stepwise
+from speculator.decoding.frozen_drafter import OBSERVED, FrozenDrafter
+from speculator.decoding.guesses import Beam, Guesses, Path, Stepwise
 from speculator.decoding.lookup import Lookup, Matches
 from speculator.decoding.tree import Tree
 
@@ -15,7 +16,7 @@ __all__ = ["Drafting", "FrozenDrafter", "Strategy"]
 # A node less likely than this does not repay the drafter's work on it.
 MIN_PROBABILITY = 0.04
 # Nor does a further step of the drafter, unless its nodes together are this many times as likely.
-STEP_NODES = 5
+STEP_NODES = 8
 # A drafter none of whose first guesses was right in this many passes on end is then asked in only one pass of as many.
 PATIENCE = 8
 

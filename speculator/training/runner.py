@@ -18,6 +18,8 @@ from fms_fsdp.metrics import seconds_for
 from fms_fsdp.stored_traces import read_rows
 
 TIMED_TOKENS = 8
+# Of the time that a shard takes, the share that full passes would. Rows idle at its end, and it must be stored.
+FULL_PASSES_SHARE = 0.75
 
 
 class RunnerError(UserError):
@@ -110,7 +112,8 @@ class LocalRunner:
 
         for _ in range(model.graphs.plain_runs if model.graphs else 0):
             one_token()
-        return rows * layout.world.size / layout.tp_size / seconds_for(one_token, layout.world, 5)
+        seconds = seconds_for(one_token, layout.world, 5) / FULL_PASSES_SHARE
+        return rows * layout.world.size / layout.tp_size / seconds
 
     @property
     def flops_per_token(self) -> float:

@@ -20,7 +20,7 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import World, pick_device
 from fms_fsdp.metrics import Stopwatch
 from fms_fsdp.options import parse
-from speculator.decoding import guesses
+from speculator.decoding import frozen_drafter
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy
 from speculator.evaluation.answers import timed_answers
@@ -226,7 +226,10 @@ def guesses_with_and_without_graphs(family):
     base, said = gpu_base(dtype=torch.float32), fallbacks()
     drafter, random = new_drafter(base, family)[0], torch.Generator().manual_seed(0)
     on_host = SimpleNamespace(device=torch.device("cpu"), embedding=base.embedding, head=base.head)
-    with patch.object(guesses, "can_pack", lambda _: False), patch.dict(guesses.CACHE_BUCKET, cpu=32, cuda=32):
+    with (
+        patch.object(frozen_drafter, "can_pack", lambda _: False),
+        patch.dict(frozen_drafter.CACHE_BUCKET, cpu=32, cuda=32),
+    ):
         strategies = [Strategy.chain(FrozenDrafter(drafter, where)) for where in (base, on_host)]
         strategies[1].drafter._graphs = None
         texts = torch.randint(VOCAB_SIZE, (2, 44), generator=random).tolist()
