@@ -18,6 +18,8 @@ QUINTICS = (8.287, -23.596, 17.300), (4.107, -2.948, 0.545), (3.949, -2.909, 0.5
 SAFETY = 1.01
 # The update's root mean square, as a share of the learning rate. It lets one rate serve AdamW too.
 UPDATE_SIZE = 0.4
+# In float32 on a CPU, whole matrices would take half of a step. There each block of rows is orthogonalised apart.
+BLOCK_ROWS = 256
 
 
 def suits_muon(parameter: Tensor) -> bool:
@@ -37,15 +39,23 @@ def muon_parameters(model: nn.Module) -> set[str]:
     }
 
 
-def orthogonalised(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = (x / (x.norm() + 1e-20)).to(dtype)
+def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Of one matrix, or of each in a batch."""
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    wide = matrices.mT if tall else matrices
+    x = (wide / (wide.norm(dim=(-2, -1), keepdim=True) + 1e-20)).to(dtype).reshape(-1, *wide.shape[-2:])
     for a, b, c in QUINTICS:
         x = x / SAFETY
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x).to(matrix.dtype)
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    x = x.view(wide.shape)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+def in_blocks(matrix: Tensor) -> Tensor:
+    """Its rows in equal blocks of up to BLOCK_ROWS, where that makes the iteration cheaper."""
+    rows = next(count for count in range(BLOCK_ROWS, 0, -1) if len(matrix) % count == 0)
+    return matrix.unflatten(0, (-1, rows)) if min(matrix.shape) > BLOCK_ROWS and 2 * rows >= BLOCK_ROWS else matrix
 
 
 class Muon(torch.optim.Optimizer):
@@ -59,6 +69,8 @@ class Muon(torch.optim.Optimizer):
         for parameter in group["params"]:
             momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
             momentum.lerp_(parameter.grad, 1 - MOMENTUM)
-            update = laid_like(parameter, orthogonalised(whole(parameter.grad.lerp(momentum, MOMENTUM)), self.dtype))
+            direction = whole(parameter.grad.lerp(momentum, MOMENTUM))
+            blocks = in_blocks(direction) if direction.is_cpu and self.dtype == torch.float32 else direction
+            update = laid_like(parameter, orthogonalised(blocks, self.dtype).reshape(direction.shape))
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.add_(update, alpha=-group["lr"] * UPDATE_SIZE * max(parameter.shape) ** 0.5)
+            parameter.add_(update, alpha=-group["lr"] * UPDATE_SIZE * max(blocks.shape[-2:]) ** 0.5)

@@ -6,7 +6,7 @@ import torch
 from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.muon import orthogonalised
+from fms_fsdp.muon import UPDATE_SIZE, Muon, orthogonalised
 from fms_fsdp.schedule import rate_factor
 from speculator.drafters.mlp import MLP, MLPSettings
 from speculator.drafters.whitening import WhitenedLinear, whitening
@@ -131,6 +131,20 @@ def test_muons_update_is_near_the_polar_factor(shape):
     in_its_axes = left.T @ orthogonalised(matrix) @ right.T
     torch.testing.assert_close(in_its_axes, torch.diag(in_its_axes.diag()), atol=1e-4, rtol=0)
     assert ((in_its_axes.diag() - 1).abs() < 0.6).all()
+
+
+@pytest.mark.parametrize(("shape", "rows"), [((576, 300), 192), ((512, 600), 256), ((263, 300), 263), ((600, 90), 600)])
+def test_muon_in_float32_takes_a_large_matrix_in_blocks_at_the_same_size(shape, rows):
+    weight = torch.nn.Parameter(torch.zeros(shape))
+    weight.grad = (
+        torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.arange(1, shape[0] + 1)[:, None]
+    )
+    muon = Muon([weight], weight_decay=0)
+    muon.param_groups[0]["lr"] = 1
+    muon.step()
+    expected = torch.cat([orthogonalised(block) for block in weight.grad.split(rows)])
+    torch.testing.assert_close(-weight / weight.norm(), expected / expected.norm(), atol=1e-5, rtol=0)
+    assert weight.detach().std() == pytest.approx(UPDATE_SIZE, rel=0.2)
 
 
 def test_whitening_evens_out_the_directions_and_multiplies_out():
