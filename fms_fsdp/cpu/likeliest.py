@@ -9,7 +9,7 @@ def likeliest(logits: Tensor, names: Tensor, count: int) -> tuple[Tensor, Tensor
     """For each row, the `names` of its largest logits and their probabilities."""
     logits, (rows, size) = logits.float().contiguous(), logits.shape
     count = min(count, size)
-    if not (library.KERNELS and logits.is_cpu and size % library.lanes() == 0):
+    if not (library.KERNELS and logits.is_cpu and size == len(names) and size % library.lanes() == 0):
         probabilities, places = logits.softmax(-1).topk(count)
         return names[places], probabilities
     names = names.long().contiguous()
