@@ -1,5 +1,6 @@
 """What a server knows about chats beyond its tokenizer's files. It is kept on the tokenizer, which goes everywhere."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ class ChatOptions:
     template: str | None = None  # Jinja text that replaces the tokenizer's own template
     kwargs: dict[str, Any] = field(default_factory=dict)  # the template's variables, unless a row sets them
     end_tokens: frozenset[int] = frozenset()  # where the model stops, besides the tokenizer's own end token
+    vocab_size: int = sys.maxsize  # of the model's embedding, which may lack the tokenizer's last tokens
 
     def overrides(self) -> dict[str, Any]:
         """What the user chose, as JSON values under the names of the flags. Empty for the model's own format."""
@@ -22,7 +24,11 @@ def chat_options(tokenizer: Any) -> ChatOptions:
 
 
 def set_chat_options(
-    tokenizer: Any, template: str | None = None, kwargs: dict[str, Any] | None = None, end_tokens: Iterable[int] = ()
+    tokenizer: Any,
+    template: str | None = None,
+    kwargs: dict[str, Any] | None = None,
+    end_tokens: Iterable[int] = (),
+    vocab_size: int = sys.maxsize,
 ) -> None:
-    tokenizer.chat_options = ChatOptions(template, kwargs or {}, frozenset(end_tokens))
+    tokenizer.chat_options = ChatOptions(template, kwargs or {}, frozenset(end_tokens), vocab_size)
     tokenizer.chat_template = template or tokenizer.chat_template

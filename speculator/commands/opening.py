@@ -57,7 +57,8 @@ def open_tokenizer(config: ModelSettings) -> Any:
     with explaining(name):
         found = ModelFiles.named(ModelFiles.named(name).adapted_model() or name).find("generation_config.json")
         ends = find_end_tokens(GenerationConfig.from_pretrained(found.parent) if found else model_config, tokenizer)
-    set_chat_options(tokenizer, config.template_text(tokenizer.chat_template), config.template_kwargs(), ends)
+    template = config.template_text(tokenizer.chat_template)
+    set_chat_options(tokenizer, template, config.template_kwargs(), ends, model_config.vocab_size)
     if chat_options(tokenizer).overrides():
         Template(tokenizer).check()
     return tokenizer
@@ -68,7 +69,7 @@ def _opened(load: Callable[[BaseOptions, World], Base], config: ModelSettings, w
     given = config.chat_template or config.chat_template_kwargs
     chat = chat_options(open_tokenizer(config)) if given else ChatOptions()
     base = load(_base_options(config, world), world)
-    set_chat_options(base.tokenizer, chat.template, chat.kwargs, base.end_tokens)
+    set_chat_options(base.tokenizer, chat.template, chat.kwargs, base.end_tokens, base.config.vocab_size)
     return base
 
 
