@@ -1,5 +1,6 @@
-"""Writing files and folders. We delete or replace only what we wrote, and a kill never leaves part of a file."""
+"""Writing files and folders. We delete or replace only what we wrote, and a kill leaves the old or the new."""
 
+import ctypes
 import hashlib
 import json
 import logging
@@ -18,6 +19,7 @@ from fms_fsdp.errors import UserError
 FORMAT_VERSION = 1
 # In each folder that `replacing_folder` fills: the checksum of every file that we wrote there.
 CHECKSUMS = ".checksums.json"
+AT_FDCWD, RENAME_EXCHANGE = -100, 2  # Linux's
 log = logging.getLogger(__name__)
 
 
@@ -27,11 +29,11 @@ def check_replaceable(path: Path, is_ours: Callable[[Path], bool], cure: str = "
         raise UserError(f"{path} is not an earlier output of this command, and would be replaced. Move it, or {cure}.")
 
 
-def keep_if_changed(path: Path, is_ours: Callable[[Path], bool]) -> None:
+def keep_if_changed(path: Path, is_ours: Callable[[Path], bool], shown: Path | None = None) -> None:
     """For a name that we chose, where a refusal would only block the job: what is not ours gets another name."""
     if not _replaceable(path, is_ours):
         kept = path.rename(_unused_name(path))
-        log.warning("%s is not as it was written, and is kept as %s.", path, kept.name)
+        log.warning("%s may hold your changes, and is kept as %s.", shown or path, kept.name)
 
 
 def _replaceable(path: Path, is_ours: Callable[[Path], bool]) -> bool:
@@ -42,57 +44,120 @@ def _replaceable(path: Path, is_ours: Callable[[Path], bool]) -> bool:
     return False
 
 
+def partial_path(path: Path) -> Path:
+    """Where `path` is written. A path has one writer at a time, who clears what a killed one left here."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Put a finished file, or a folder of flushed files, in its place."""
+    flush(partial)
+    partial.replace(path)
+    flush(path.parent)
+
+
+def remove_partials(folder: Path) -> None:
+    """What killed writers left in a folder of ours, while nothing writes there."""
+    for leftover in folder.glob(".*.partial"):
+        _delete(leftover)
+
+
+@contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    _delete(path)
+    try:
+        yield path
+    finally:
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
 @contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` once the block ends well."""
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with _scratch(partial_path(path)) as partial:
         yield partial
-        flush(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        publish(partial, path)
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """An empty folder to fill with files, which take the place of our earlier ones in `path` once the block ends well.
 
-    All else in `path` stays. A file that is in the way, and is not as we wrote it, is kept under another name.
+    All else in `path` stays. A file that is in the way, and is not known to be ours, is kept under another name.
     """
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        yield partial
-        checksums = {file.name: checksum(file) for file in sorted(partial.iterdir())}
-        for name in checksums:
-            flush(partial / name)
-        write_json(partial / CHECKSUMS, {"format_version": FORMAT_VERSION, "sha256": checksums})
-        if path.exists():
-            _move_files(partial, path, checksums)
-        else:
-            partial.rename(path)
+        if _aside(path).exists() and not path.exists():  # a kill within `_exchange`
+            _aside(path).rename(path)
+        with _scratch(partial_path(path)) as partial:
+            partial.mkdir(parents=True)
+            yield partial
+            checksums = {file.name: checksum(file) for file in sorted(partial.iterdir())}
+            for name in checksums:
+                flush(partial / name)
+            write_json(partial / CHECKSUMS, {"format_version": FORMAT_VERSION, "sha256": checksums})
+            if path.exists():
+                _update(path, partial, checksums)
+            else:
+                publish(partial, path)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {path} ({error}). Check the free space and the permissions.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
-def _move_files(source: Path, target: Path, checksums: dict[str, str]) -> None:
-    recorded = recorded_checksums(target)
-    # The first release recorded no checksums, so without any the names alone say what is ours.
-    for name in checksums if recorded else ():
-        keep_if_changed(target / name, lambda file: checksum(file) in (recorded.get(file.name), checksums[file.name]))
-    for file in target.iterdir():  # what we wrote last time and not now would pass for part of the new whole
-        if file.name in recorded.keys() - checksums.keys() and file.is_file() and checksum(file) == recorded[file.name]:
-            file.unlink()
-    (target / CHECKSUMS).unlink(missing_ok=True)  # so that a kill cannot make our own files look changed
-    for name in *checksums, CHECKSUMS:
-        (source / name).replace(target / name)
-    flush(target)
+def _update(path: Path, source: Path, checksums: dict[str, str]) -> None:
+    """Out of sight, while a copy stands in. The folder itself comes back, since a shell may be in it."""
+    recorded = recorded_checksums(path)
+
+    def is_ours(file: Path) -> bool:
+        return file.is_file() and checksum(file) in (recorded.get(file.name), checksums.get(file.name))
+
+    with _scratch(path.with_name(f".{path.name}.copy.partial")) as hidden:
+        shutil.copytree(path, hidden, symlinks=True, copy_function=_link_or_copy)
+        _exchange(hidden, path)
+        for file in list(hidden.iterdir()):
+            if file.name in checksums:
+                keep_if_changed(file, is_ours, shown=path / file.name)
+            elif file.name in recorded and is_ours(file):  # it would pass for a part of the new whole
+                file.unlink()
+        for name in *checksums, CHECKSUMS:
+            (source / name).replace(hidden / name)
+        flush(hidden)
+        _exchange(hidden, path)
+        flush(path.parent)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no links
+        shutil.copy2(source, target)
+
+
+def _exchange(other: Path, path: Path) -> None:
+    """Swap two folders. Where that takes renames, as on NFS and macOS, `path` is missing for an instant."""
+    if not _exchange_at_once(other, path):
+        _delete(_aside(path))
+        path.rename(_aside(path))
+        try:
+            other.rename(path)
+        finally:
+            _aside(path).rename(other if path.exists() else path)
+
+
+def _exchange_at_once(first: Path, second: Path) -> bool:
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(AT_FDCWD, bytes(first), AT_FDCWD, bytes(second), RENAME_EXCHANGE) == 0
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.previous")
 
 
 def changed_files(folder: Path) -> list[str]:
@@ -118,9 +183,13 @@ def remove_folder(path: Path, is_ours: Callable[[Path], bool]) -> None:
         for entry in added:
             entry.rename(kept / entry.name)
         log.warning("%s is no longer needed. What had been added to it is now in %s.", path, kept)
-    removed = path.with_name(f".{path.name}.removed")
-    shutil.rmtree(removed, ignore_errors=True)
-    shutil.rmtree(path.rename(removed))  # renamed first, so that a kill leaves no half of it in sight
+    discard(path)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a kill leaves no half of it in sight."""
+    with _scratch(folder.with_name(f".{folder.name}.removed.partial")) as hidden, suppress(FileNotFoundError):
+        folder.rename(hidden)
 
 
 def _unused_name(path: Path) -> Path:

@@ -13,6 +13,7 @@ from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.shards import Document, is_intact, read_shard, tokenizer_identity, write_shard
 from fms_fsdp.data.stream import Row
 from fms_fsdp.errors import UserError
+from fms_fsdp.folders import remove_partials
 from fms_fsdp.mesh import World
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ def store_traces(
     The ranks share the work, and intact shards already there are kept: a server need not write the same text twice.
     The result is the same for any number of ranks.
     """
+    remove_partials(folder)  # no rank writes before all have gathered
     identity = tokenizer_identity(tokenizer)
     # A shard with no training target still counts for something, or such data would never end the loop.
     least, stored, number = max(tokens // 1000, 1), 0, 0

@@ -118,3 +118,17 @@ def test_a_run_that_made_nothing_starts_afresh(train, monkeypatch):
         train(Path("out"), num_steps=1)
     assert Path("out/plan.json").exists()
     assert len(train(Path("out"), num_steps=1, data_path="text.txt")[1]) == 1
+
+
+def test_a_killed_shard_is_removed(train, monkeypatch):
+    def killed(path, *_):
+        path.parent.mkdir(exist_ok=True)
+        path.with_name(".shard_000099.arrow.123.partial").touch()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr("fms_fsdp.stored_traces.write_shard", killed)
+        train(Path("out"), num_steps=1)
+    assert list(Path("out").rglob("*.partial"))
+    train(Path("out"), num_steps=1)
+    assert not list(Path("out").rglob("*.partial"))

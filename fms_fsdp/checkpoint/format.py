@@ -57,7 +57,6 @@ def seal(folder: Path, parts: dict[str, str], state: dict[str, Any]) -> None:
     write_json(
         folder / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": parts | {STATE: checksum(folder / STATE)}}
     )
-    flush(folder)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fms_fsdp.checkpoint.format import is_checkpoint_file, newest_first, seal, step_of, write_part
 from fms_fsdp.errors import UserError
-from fms_fsdp.folders import flush, remove_folder
+from fms_fsdp.folders import partial_path, publish, remove_folder, remove_partials
 from fms_fsdp.mesh import World, host_group
 
 
@@ -49,7 +49,7 @@ class CheckpointWriter:
 
     def _write(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
         final = self.folder / f"step_{step}_ckp"
-        partial = self.folder / f".{final.name}.partial"
+        partial = partial_path(final)
         leads = self.world.rank == self.team[0]
         try:
             self._together(lambda: self._clear(partial) if leads else None)
@@ -76,8 +76,7 @@ class CheckpointWriter:
         return list(results)
 
     def _clear(self, partial: Path) -> None:
-        for leftover in self.folder.glob(".step_*"):
-            shutil.rmtree(leftover)
+        remove_partials(self.folder)
         partial.mkdir(parents=True)
 
     def _publish(self, partial: Path, final: Path, checksums: dict[str, str], state: dict[str, Any]) -> None:
@@ -86,7 +85,6 @@ class CheckpointWriter:
         for path in newest_first([self.folder]):
             if (step_of(path) or 0) >= (step_of(final) or 0):
                 remove_folder(path, is_checkpoint_file)
-        partial.rename(final)
-        flush(self.folder)
+        publish(partial, final)
         for path in newest_first([self.folder])[self.keep :]:
             remove_folder(path, is_checkpoint_file)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import logging
-import shutil
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from fms_fsdp.data.files import MANIFEST
 from fms_fsdp.data.shards import Document, digest, is_intact, write_shard
 from fms_fsdp.data.summary import Summary
 from fms_fsdp.errors import UserError
-from fms_fsdp.folders import check_version, flush, read_json, write_json
+from fms_fsdp.folders import check_version, discard, publish, read_json, remove_partials, write_json
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -26,14 +24,14 @@ READER_VERSION = 2
 class Destination:
     def __init__(self, folder: Path):
         self._folder, self._shards = folder, folder / "shards"
-        self._work, self._discarded = folder / ".unfinished", folder / ".discarded"
+        self._work = folder / ".unfinished"
         self._made = self._work / "shards"
         self._lock = FileLock(folder / ".prepare.lock")
         self._manifest: dict[str, Any] = {}
 
     def claim(self) -> None:
         """Waits for any other `prepare` into this folder."""
-        own = {self._discarded.name, Path(self._lock.lock_file).name}
+        own = {path.name for path in self._folder.glob(".*.partial")} | {Path(self._lock.lock_file).name}
         manifest = self._shards / MANIFEST
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -102,7 +100,7 @@ class Destination:
         self._check_replaceable()
         started = {"recipe": recipe, "reader_version": READER_VERSION}
         if _read(self._work / "recipe.json") != started:
-            self._discard(self._work)
+            discard(self._work)
             self._work.mkdir()
             _write(self._work / "recipe.json", **started)
         self._made.mkdir(exist_ok=True)
@@ -120,8 +118,7 @@ class Destination:
 
     def publish(self, recipe: dict[str, Any], stamp: str, summary: Summary) -> None:
         self._check_replaceable()
-        for leftover in self._made.glob(".*.partial"):
-            leftover.unlink()
+        remove_partials(self._made)
         _write(
             self._made / MANIFEST,
             reader_version=READER_VERSION,
@@ -130,20 +127,12 @@ class Destination:
             summary=dataclasses.asdict(summary),
             shards={path.name: path.stat().st_size for path in sorted(self._made.glob("*.arrow"))},
         )
-        self._discard(self._shards)
-        self._made.rename(self._shards)
-        flush(self._folder)
-        self._discard(self._work)
+        discard(self._shards)
+        publish(self._made, self._shards)
+        discard(self._work)
 
     def _shard(self, number: int) -> Path:
         return self._made / f"{number:07}.arrow"
-
-    def _discard(self, folder: Path) -> None:
-        # Renamed first, so that a kill cannot leave some of the shards looking like all of them.
-        shutil.rmtree(self._discarded, ignore_errors=True)
-        with suppress(FileNotFoundError):
-            folder.rename(self._discarded)
-        shutil.rmtree(self._discarded, ignore_errors=True)
 
 
 def _is_manifest(stored: dict[str, Any]) -> bool:

@@ -6,8 +6,8 @@ The index is a cache. Each of its files ends with a checksum, and one that does 
 import hashlib
 import json
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from fms_fsdp.data.shards import Document, Shard, digest
 from fms_fsdp.errors import UserError
-from fms_fsdp.folders import flush
+from fms_fsdp.folders import replacing_file
 
 # Part of every cache file's name, so a release with another layout builds its own.
 FORMAT_VERSION = 2
@@ -76,9 +76,8 @@ class Indexer:
             with FileLock(record.with_suffix(".lock")):
                 if not all(map(_is_intact, (record, *parts))):
                     _write_parts(scans, held_out_share, parts)
-                    partial = record.with_suffix(".partial")
-                    partial.write_text(json.dumps(self._describe(paths, scans)))
-                    _publish(partial, record)
+                    with _checksummed(record) as partial:
+                        partial.write_text(json.dumps(self._describe(paths, scans)))
         stored = json.loads(record.read_bytes()[:-_CHECKSUM_BYTES])
         training, held_out = (Part(*_load(file)) for file in parts)
         return Index(training, held_out, **stored | {"columns": frozenset(stored["columns"])})
@@ -98,9 +97,8 @@ class Indexer:
             for path, scan in tqdm(missing, "Indexing", unit="shard", delay=2, leave=False, disable=None):
                 with suppress(Timeout), FileLock(scan.with_suffix(".lock"), timeout=timeout):
                     if not _is_intact(scan):
-                        partial = scan.with_suffix(".partial.npy")
-                        np.save(partial, self._scan(self._open(path)))
-                        _publish(partial, scan)
+                        with _checksummed(scan) as partial, partial.open("wb") as file:
+                            np.save(file, self._scan(self._open(path)))
 
     def _scan(self, shard: Shard) -> np.ndarray:
         """A column for each document: its length, checksums of its tokens and mask, and its last answer's start."""
@@ -144,16 +142,16 @@ def _write_parts(scans: Sequence[Path], share: float, files: Sequence[Path]) -> 
         return numbers, lengths[numbers]
 
     for held_out, file in zip((False, True), files):
-        partial = file.with_suffix(".partial.npy")
         size = sum(len(members(scan, held_out)[0]) for scan in scans)
-        table = np.lib.format.open_memmap(partial, "w+", np.int64, (3, size))
-        filled = tokens = 0
-        for shard, scan in enumerate(scans):
-            numbers, lengths = members(scan, held_out)
-            table[:, filled : filled + len(numbers)] = np.full_like(numbers, shard), numbers, tokens + lengths.cumsum()
-            filled, tokens = filled + len(numbers), tokens + lengths.sum()
-        table.flush()
-        _publish(partial, file)
+        with _checksummed(file) as partial:
+            table = np.lib.format.open_memmap(partial, "w+", np.int64, (3, size))
+            filled = tokens = 0
+            for shard, scan in enumerate(scans):
+                numbers, lengths = members(scan, held_out)
+                ends = tokens + lengths.cumsum()
+                table[:, filled : filled + len(numbers)] = np.full_like(numbers, shard), numbers, ends
+                filled, tokens = filled + len(numbers), tokens + lengths.sum()
+            table.flush()
 
 
 def _threshold(scans: Sequence[Path], share: float) -> int:
@@ -166,11 +164,12 @@ def _threshold(scans: Sequence[Path], share: float) -> int:
     return int(min(max(share * 2**32, lowest + 1), highest)) if share else 0
 
 
-def _publish(partial: Path, path: Path) -> None:
-    with partial.open("r+b") as file:
-        file.write(hashlib.file_digest(file, xxhash.xxh3_64).digest())  # type: ignore[arg-type]
-    flush(partial)
-    partial.replace(path)
+@contextmanager
+def _checksummed(path: Path) -> Iterator[Path]:
+    with replacing_file(path) as partial:
+        yield partial
+        with partial.open("r+b") as file:
+            file.write(hashlib.file_digest(file, xxhash.xxh3_64).digest())  # type: ignore[arg-type]
 
 
 def _is_intact(path: Path) -> bool:

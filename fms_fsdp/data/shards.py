@@ -8,7 +8,6 @@ import hashlib
 import itertools
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +20,7 @@ import xxhash
 from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.delimiters import Delimiters
 from fms_fsdp.errors import UserError
-from fms_fsdp.folders import check_version, flush
+from fms_fsdp.folders import check_version, replacing_file
 
 # Every array's first axis is the token: `tokens`, optionally `mask` (true where the token is a training target),
 # and any number of columns of hidden states: the bits of bfloat16, as int16 of shape [tokens, width].
@@ -57,18 +56,16 @@ def write_shard(path: Path, documents: Iterable[Document], identity: dict[str, s
     metadata["checksum"] = _schema_checksum(schema, metadata, empty=not first)
     schema = schema.with_metadata({_PREFIX + key: value for key, value in metadata.items()})
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_file(file, schema) as writer:
-            pairs = itertools.pairwise(itertools.chain(first, remaining, [{}]))
-            for number, (document, following) in enumerate(pairs):
-                batch = _batch(document, schema)
-                seed = _seed(number, len(batch), last=not following)
-                writer.write_batch(batch, {_PREFIX + n: _checksums(_values(batch, n), seed) for n in schema.names})
-        flush(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        replacing_file(path) as partial,
+        pa.OSFile(str(partial), "wb") as file,
+        pa.ipc.new_file(file, schema) as writer,
+    ):
+        pairs = itertools.pairwise(itertools.chain(first, remaining, [{}]))
+        for number, (document, following) in enumerate(pairs):
+            batch = _batch(document, schema)
+            seed = _seed(number, len(batch), last=not following)
+            writer.write_batch(batch, {_PREFIX + n: _checksums(_values(batch, n), seed) for n in schema.names})
 
 
 def _fields(document: Document) -> dict[str, pa.DataType]:
