@@ -7,11 +7,16 @@ this circuit (an induction head) by itself, but it readily improves one that is 
 import torch
 from torch import Tensor
 
-from speculator.drafters.transformer import Attention
+from speculator.drafters.transformer import Attention, TransformerShape
 from speculator.drafters.whitening import whitening
 
 FITTED_TOKENS = 8192  # of a draft vocabulary; tokenizers number their commoner pieces first
 RIDGE = 1e-2
+
+
+def can_copy(shape: TransformerShape) -> bool:
+    """Whether the state has room for a mark, for what a head carries, and for all else."""
+    return shape.heads >= 3 and shape.width >= 3 * shape.head_width
 
 
 def regression(inputs: Tensor, targets: Tensor) -> Tensor:
@@ -28,9 +33,12 @@ def _by_head(attention: Attention) -> tuple[Tensor, ...]:
 
 
 def _chosen_heads(attention: Attention) -> list[tuple[int, int]]:
-    """A third of the key heads, each with the first query head that reads it."""
+    """A third of the key heads, or two if that is more, each with the first query head that reads it. They carry
+    different columns of the state, beside a mark."""
     query, key, *_ = _by_head(attention)
-    return [(index, index * len(query) // len(key)) for index in range(-(-len(key) // 3))]
+    room = (attention.o_proj.out_features - 1) // attention.head_width - 1
+    count = min(max(2, -(-len(key) // 3)), len(key), room)
+    return [(index, index * len(query) // len(key)) for index in range(count)]
 
 
 def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
@@ -41,7 +49,7 @@ def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
 def copy_what_followed(
     attention: Attention, tokens: Tensor, head: Tensor, code: Tensor, latest: Tensor, previous: Tensor
 ) -> None:
-    """Make a third of the heads look for positions that follow what the query ends in, and raise their token's logit.
+    """Make some heads look for positions that follow what the query ends in, and raise their token's logit.
 
     tokens    [tokens, input width]: what attention reads of each token
     head      [tokens, width]: their rows of the head
@@ -53,16 +61,21 @@ def copy_what_followed(
     query, key, value, output = _by_head(attention)
     # The columns that RoPE turns slowest still match far back in the text.
     slowest = torch.arange(width, device=code.device).view(2, -1).T.flip(0).flatten()[: len(latest)]
-    for index, reader in _chosen_heads(attention):
+    chosen = _chosen_heads(attention)
+    size = 0.8 * max(2 / len(chosen), 1) ** 0.5  # a lone head writes as much as two
+    for index, reader in chosen:
+        # The other heads that read this key keep their scores, from the columns that are left.
+        others = query[reader + 1 : reader + len(query) // len(key)]
+        others.mul_(width / max(width - len(slowest), 1) / 0.2)[:, slowest] = 0
         query[reader].mul_(0.2)[slowest], key[index].mul_(0.2)[slowest] = latest, previous
         value[index] = code[index * width : (index + 1) * width]
         carried = tokens @ value[index].T
-        output[reader] = _sized(regression(head, carried).T, carried, 0.8)
+        output[reader] = _sized(regression(head, carried).T, carried, size)
 
 
 @torch.no_grad()
 def fetch_anchor(attention: Attention, anchors: Tensor, mask: Tensor, context: Tensor, code: Tensor) -> None:
-    """Make a third of the heads find a block's anchor, and write its `code` to the first columns of every slot.
+    """Make some heads find a block's anchor, and write its `code` to the first columns of every slot.
 
     `anchors`, `mask` and `context` are samples of what attention reads, each [samples, width].
     """
@@ -83,7 +96,7 @@ def fetch_anchor(attention: Attention, anchors: Tensor, mask: Tensor, context: T
 
 @torch.no_grad()
 def recall_what_followed(attention: Attention, context: Tensor, final: Tensor) -> None:
-    """Make a third of the heads find context whose first columns match the slot's, and give its `final` state: what
+    """Make some heads find context whose first columns match the slot's, and give its `final` state: what
     the base model expected after the same token then."""
     width, code = attention.head_width, whitening(context)
     query, key, value, output = _by_head(attention)

@@ -12,7 +12,7 @@ from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
 from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
-from speculator.drafters.copying import FITTED_TOKENS, fetch_anchor, recall_what_followed, regression
+from speculator.drafters.copying import FITTED_TOKENS, can_copy, fetch_anchor, recall_what_followed, regression
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, Entries, State
 from speculator.drafters.tables import LMHead
@@ -132,7 +132,7 @@ class DFlash(Drafter):
         # Medians, since a text's first token dwarfs the others.
         sizes = torch.stack([states.float().square().mean(dim=-1).median() for states in tapped]).sqrt()
         self.feature_scale = 1 / sizes.clamp(min=1e-6).repeat_interleave(width)
-        if self.shape.heads < 3:
+        if not can_copy(self.shape):
             return
         text = upload(trace.tokens.flatten(), self.embedding.device)
         known, anchors, mask = (

@@ -12,7 +12,7 @@ from fms_fsdp.base.trace import Trace, positions_in_documents
 from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
 from speculator.drafters.attention import attend, visible_from
-from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, regression
+from speculator.drafters.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, Entries, State
 from speculator.drafters.tables import Table
@@ -24,7 +24,6 @@ from speculator.drafters.transformer import (
     TransformerShape,
     common_shape,
     initialize_linears,
-    key_heads_for,
     sliding_shape,
     tapped_layers,
 )
@@ -70,12 +69,6 @@ def later_taps(layers: int) -> tuple[int, ...]:
     return tapped_layers(layers, (2, 2 * layers // 3, layers - 1))
 
 
-def _wide_heads(width: int) -> dict[str, Any]:
-    """Nothing for a model too narrow for three. transformers wants their count to divide the width."""
-    heads = next((count for count in range(width // HEAD_WIDTH, 2, -1) if width % count == 0), None)
-    return {"heads": heads, "key_heads": key_heads_for(heads), "head_width": HEAD_WIDTH} if heads else {}
-
-
 def _evening(layers: Sequence[Tensor]) -> Tensor:
     """The weights with which one norm over all these layers' states gives each a typical size of 1."""
     squares = torch.stack([torch.linalg.vector_norm(states, dim=-1) for states in layers]).float().square() + 1e-12
@@ -112,9 +105,8 @@ class Eagle3(Drafter):
     def shape_for(cls, config: Any, settings: Eagle3Settings) -> Eagle3Shape:
         if (layers := settings.speculator_layers) != 1:
             raise UserError(f"EAGLE-3 has one layer, not {layers}. Leave the count out, or use --drafter=dflash.")
-        heads = {} if settings.speculator_attention_heads else _wide_heads(config.hidden_size)
         return Eagle3Shape(
-            **common_shape(config, settings, config.hidden_size) | heads,
+            **common_shape(config, settings, config.hidden_size, HEAD_WIDTH),
             **sliding_shape(settings.sliding_window, layers),
             taps=later_taps(config.num_hidden_layers),
             rope_theta=ROPE_THETA,
@@ -142,7 +134,7 @@ class Eagle3(Drafter):
             self.input_norm.weight.copy_(_evening(tapped))
         width, head_width = self.shape.width, self.shape.head_width
         last, before = (int(share * head_width) for share in MARK_SHARES)
-        if self.shape.heads < 3 or not before:
+        if not can_copy(self.shape) or not before:
             return
         device, embed = self.embedding.device, self.midlayer.input_layernorm
         tokens = embed(self.embedding[self.vocabulary[:FITTED_TOKENS]])

@@ -1,5 +1,6 @@
 """A small Llama that reads tokens alone: the classic draft model."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from fms_fsdp.base.trace import Trace, positions_in_documents
 from fms_fsdp.devices import upload
 from speculator.drafters.attention import attend, visible_from
-from speculator.drafters.copying import FITTED_TOKENS, copy_what_followed, fetch_previous
+from speculator.drafters.copying import FITTED_TOKENS, can_copy, copy_what_followed, fetch_previous
 from speculator.drafters.draft_cache import DraftCache
+from speculator.drafters.heads import most_ranks
 from speculator.drafters.interface import Drafter, Entries, State
 from speculator.drafters.tables import Table
 from speculator.drafters.transformer import (
@@ -22,6 +24,7 @@ from speculator.drafters.transformer import (
     TransformerShape,
     common_shape,
     initialize_linears,
+    rounded_up,
 )
 from speculator.drafters.whitening import whitening
 
@@ -50,7 +53,9 @@ class Llama(Drafter):
 
     @classmethod
     def shape_for(cls, config: Any, settings: TransformerSettings) -> LlamaShape:
-        width = settings.speculator_width or min(config.hidden_size, max(384, config.hidden_size // 512 * 128))
+        # Whole heads on every rank, and whole blocks of llama.cpp's 32 weights.
+        quarter = rounded_up(max(384, config.hidden_size // 512 * 128), math.lcm(32, most_ranks(config)))
+        width = settings.speculator_width or min(config.hidden_size, quarter)
         return LlamaShape(
             **common_shape(config, settings, width),
             table_width=config.hidden_size if settings.speculator_tables == "base" else None,
@@ -63,7 +68,7 @@ class Llama(Drafter):
         # Where the base model ties its embedding and LM head, every token would otherwise start by predicting itself.
         self.embed_tokens.weight[:, ::2].neg_()
         self.lm_head.initialize(head, 2 * self.shape.width**-0.5)
-        if self.shape.layers > 1 and self.shape.heads >= 3:
+        if self.shape.layers > 1 and can_copy(self.shape):
             self._start_copying()
         return self
 

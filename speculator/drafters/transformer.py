@@ -1,5 +1,6 @@
 """The Llama layer, with Qwen3's norms of queries and keys as an option. Modules bear the names that engines load."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fms_fsdp.errors import UserError
+from speculator.drafters.heads import choose_heads, most_ranks
 from speculator.drafters.interface import FamilySettings, FamilyShape
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, [..., 1, head width]
@@ -49,36 +51,23 @@ class TransformerShape(FamilyShape):
         }
 
 
-def common_shape(config: Any, settings: TransformerSettings, width: int) -> dict[str, Any]:
-    """The fields of a new drafter's shape that every family chooses alike."""
+def common_shape(config: Any, settings: TransformerSettings, width: int, widest: int | None = None) -> dict[str, Any]:
+    """The fields of a new drafter's shape that every family chooses alike. `widest` is the width of a head."""
     if settings.speculator_width not in (None, width):
         raise UserError(f"This drafter is as wide as its base model, {width}. Leave out --speculator_width.")
-    heads = settings.speculator_attention_heads
-    if heads is not None and (heads < 1 or width % (2 * heads)):
-        raise UserError(
-            f"A width of {width} cannot be split into {heads} attention heads of even width. Choose a number of heads "
-            f"that divides {width // 2}, or leave it out."
-        )
-    if width % 2:
-        raise UserError(f"A transformer drafter needs an even width, not {width}. Change it, or use --drafter=mlp.")
-    if heads is None:
-        # Head widths that the engines' attention kernels take, or else the widest that fits.
-        preferred = (128, 64) if width >= 2048 else (64, 128)
-        heads = width // next(n for n in (*preferred, 96, 80, 32, *range(62, 0, -2)) if width % n == 0)
+    ranks = most_ranks(config)
+    widest = widest or (128 if width >= max(2048, 128 * ranks) else 64)
     return {
         **settings.common(config),
+        **choose_heads(config, width, settings.speculator_attention_heads, widest),
         "width": width,
         "layers": settings.speculator_layers,
-        "inner_width": -(-8 * width // (3 * 64)) * 64,
-        "heads": heads,
-        "key_heads": key_heads_for(heads),
-        "head_width": width // heads,
+        "inner_width": rounded_up(8 * width / 3, math.lcm(64, ranks)),
     }
 
 
-def key_heads_for(heads: int) -> int:
-    """Wide drafters share keys among heads, to keep the engine's cache small."""
-    return 8 if heads % 8 == 0 else heads
+def rounded_up(size: float, step: int) -> int:
+    return math.ceil(size / step) * step
 
 
 def sliding_shape(window: int | None, layers: int) -> dict[str, Any]:

@@ -1,12 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from drafters.drafting import VARIANTS, entries_at, make_drafter, random_tokens, read, unrolled_logits
 from tiny import tiny_base
 
 from fms_fsdp.errors import UserError
-from speculator.drafters import FAMILIES
 from speculator.drafters.attention import attend
 from speculator.drafters.dflash import dflash_taps
 from speculator.drafters.eagle3 import eagle3_taps
@@ -111,22 +108,12 @@ def test_tapped_layers_exist_and_dflash_has_those_of_eagle3():
         assert set(eagle3_taps(layers)) <= set(dflash_taps(layers)) <= set(range(layers))
 
 
-@pytest.mark.parametrize("width", [576, 768, 896, 960, 1152, 1600, 2880, 3584, 4096, 5120, 8192])
-@pytest.mark.parametrize("family", ["eagle3", "dflash", "llama"])
-def test_default_heads_suit_the_engines_at_the_widths_of_real_models(family, width):
-    config = SimpleNamespace(hidden_size=width, vocab_size=50000, num_hidden_layers=32, eos_token_id=[7, 8])
-    shape = FAMILIES[family].shape_for(config, FAMILIES[family].Settings())
-    assert shape.head_width in (64, 128) and 0.8 <= shape.heads * shape.head_width / shape.width <= 1
-    assert family == "eagle3" or shape.heads * shape.head_width == shape.width
-    assert shape.heads % shape.key_heads == shape.width % shape.heads == 0
-
-
 @pytest.mark.parametrize(
     ("variant", "sizes", "message"),
     [
         ("eagle3", {"layers": 2}, "one layer"),
         ("llama", {"attention_heads": 5}, "divides 16"),
-        ("llama", {"width": 33, "attention_heads": None}, "even width"),
+        ("llama", {"width": 33, "attention_heads": 3}, r"Leave out --speculator_attention_heads\.$"),
         ("dflash", {"width": 64}, "as wide as"),
         ("dflash", {"confidence_head": True}, "previous_token_rank"),
         ("dflash", {"tables": "random"}, "speculator_tables=base"),

@@ -13,12 +13,13 @@ from speculator.training.drafter_flags import as_begun
 from speculator.training.objective import align
 from speculator.training.start import Start
 
-CONFIG = LlamaConfig(hidden_size=576, num_attention_heads=9, num_hidden_layers=30)
+CONFIG = LlamaConfig(hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=30)
 
 
 @torch.no_grad()
 def test_a_new_eagle3_copies_from_a_thousand_tokens_back():
-    base = tiny_base(hidden_size=384, num_hidden_layers=2, initializer_range=0.005, max_position_embeddings=2048)
+    heads = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}  # SmolLM2-135M's
+    base = tiny_base(**heads, num_hidden_layers=2, initializer_range=0.005, max_position_embeddings=2048)
     torch.manual_seed(0)
     drafter = Eagle3(Eagle3.shape_for(base.config, Eagle3Settings())).initialize(base.embedding, base.head.weight)
     drafter.prime(read(base, drafter, random_tokens(24, 128)))
