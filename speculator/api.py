@@ -11,6 +11,7 @@ from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.module_outputs import capture as capture_modules
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.errors import UserError
+from fms_fsdp.isolation import Turns, torch_defaults
 from fms_fsdp.mesh import World, join_world, pick_device
 from fms_fsdp.options import parse, subset
 from speculator.commands.opening import open_base, open_speculator
@@ -33,17 +34,20 @@ class Decoder:
     """A base model with its speculator, as `load` gives it."""
 
     def __init__(self, base: BaseModel, strategy: Strategy, config: DecodeSettings) -> None:
+        self._turns = Turns()
         self._base, self._strategy, self._config = base, strategy, config
 
     def generate(self, prompt: str, **sampling: float) -> str:
         """The model's answer. `sampling` overrides the settings given to `load`."""
-        tokens = Prompt.from_text(prompt).tokens(self._base.tokenizer, self._config.raw)
-        passes = decode(self._base, self._strategy, tokens, self._sampling(sampling))
-        return self._base.tokenizer.decode(tokens_of(passes), skip_special_tokens=True)
+        with self._turns.take():
+            tokens = Prompt.from_text(prompt).tokens(self._base.tokenizer, self._config.raw)
+            passes = decode(self._base, self._strategy, tokens, self._sampling(sampling))
+            return self._base.tokenizer.decode(tokens_of(passes), skip_special_tokens=True)
 
     def evaluate(self, prompts: Sequence[str], **sampling: float) -> dict[str, Any]:
         """The figures that `speculator evaluate --output` writes."""
-        return evaluate(self._base, self._strategy, _prompts(prompts), self._sampling(sampling), self._config.raw)
+        with self._turns.take():
+            return evaluate(self._base, self._strategy, _prompts(prompts), self._sampling(sampling), self._config.raw)
 
     def _sampling(self, given: dict[str, float]) -> Sampling:
         known = vars(sampling_for(self._config, self._base.name))
@@ -52,12 +56,14 @@ class Decoder:
         return subset(parse(DecodeSettings, {"speculator_path": "any", **known, **given}), Sampling)
 
 
+@torch_defaults()
 def train(model_path: PathLike, **settings: Any) -> Path:
     """Train, or resume, and return the run folder. For several ranks, start your script with torchrun."""
     config = parse(TrainConfig, {"model_path": model_path, **settings}, PRESETS)
     return run_training(_alone(config)).path
 
 
+@torch_defaults()
 def load(speculator_path: PathLike, **settings: Any) -> Decoder:
     """A speculator and its base model, ready to decode in this process."""
     config = _alone(parse(DecodeSettings, {"speculator_path": speculator_path, **settings}))
@@ -70,6 +76,7 @@ def custom_generate(speculator_path: PathLike, tree_size: int | None = None) -> 
     return GenerateHook(os.fspath(speculator_path), tree_size)
 
 
+@torch_defaults()
 def capture(
     model_path: PathLike,
     prompts: Sequence[str],

@@ -14,6 +14,7 @@ from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.probe import choose_path
 from fms_fsdp.errors import UserError
+from fms_fsdp.isolation import Turns
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy
 from speculator.decoding.drafting import Strategy
 from speculator.storage.locate import check_fit, find_speculator
@@ -27,7 +28,12 @@ class GenerateHook:
     def __init__(self, speculator_path: str, tree_size: int | None) -> None:
         self.speculator_path, self.tree_size = speculator_path, tree_size
         self.ready: WeakKeyDictionary[nn.Module, tuple[Any, BaseModel, Strategy]] = WeakKeyDictionary()
+        self.turns = Turns()
         _receive_every_argument()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Callers copy `generate`'s arguments. A copy makes its own decoder."""
+        return GenerateHook, (self.speculator_path, self.tree_size)
 
     def __call__(
         self,
@@ -43,12 +49,13 @@ class GenerateHook:
                 f"This decoder cannot take {', '.join(refused)}. It takes the tokens of one unpadded sequence, with no "
                 "beams, and returns tokens alone. Leave that out, or call generate without custom_generate."
             )
-        base, strategy = self._ready_for(model)
         text = _Text(input_ids, logits_processor, stopping_criteria, generation_config.do_sample, more.get("streamer"))
         sampling = _Delegated(max_new_tokens=generation_config.max_length - input_ids.shape[1], choose=text.extend)
-        for _ in decode(base, strategy, input_ids[0].tolist(), sampling):
-            if text.finished:
-                break
+        with self.turns.take():
+            base, strategy = self._ready_for(model)
+            for _ in decode(base, strategy, input_ids[0].tolist(), sampling):
+                if text.finished:
+                    break
         if text.streamer is not None:
             text.streamer.end()
         if not text.finished:
@@ -148,6 +155,8 @@ def _unsupported_inputs(model: Any, input_ids: Tensor, more: dict[str, Any]) -> 
             yield name
     if more.get("attention_mask") is not None and not more["attention_mask"].all():
         yield "an attention_mask with padding"
+    if torch.is_autocast_enabled(model.device.type) and torch.get_autocast_dtype(model.device.type) != model.dtype:
+        yield "torch.autocast to another dtype than the model's"
     if len(input_ids) > 1:
         yield f"a batch of {len(input_ids)} input_ids"
 

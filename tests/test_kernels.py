@@ -1,3 +1,4 @@
+import copy
 import platform
 import shutil
 from unittest.mock import patch
@@ -16,6 +17,7 @@ from fms_fsdp.cpu import library, panels
 from fms_fsdp.cpu.cache_attention import attend, suits_attention
 from fms_fsdp.cpu.likeliest import likeliest
 from fms_fsdp.cpu.recording import Recording, Unrecordable
+from fms_fsdp.errors import UserError
 from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
 from speculator.drafters.draft_cache import DraftCache
@@ -121,6 +123,27 @@ def test_a_replay_on_new_inputs_gives_what_torch_does(kernel, shape, mode, dtype
             old.copy_(values)
         recording.replay()
         torch.testing.assert_close((results, fixed), (small_operations(*new), new), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_a_recordings_constants_ignore_the_default_dtype_and_it_is_not_copied(kernel, dtype):
+    recording, values = Recording(), torch.ones(20)
+    library.constant.cache_clear()
+    torch.set_default_dtype(dtype)
+    try:
+        result = recording.record(lambda: -values * 0.3)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    recording.replay()
+    torch.testing.assert_close(result, torch.full([20], -0.3))
+    with pytest.raises(UserError, match="cannot be copied"):
+        copy.deepcopy(recording)
+
+
+@pytest.mark.parametrize("tensor", [torch.ones(2).half(), torch.ones(2).double(), torch.ones(2, device="meta")])
+def test_no_kernel_is_given_what_it_would_misread(kernel, tensor):
+    with pytest.raises(ValueError, match="cannot read"):
+        library.call("lanes", tensor)
 
 
 @pytest.mark.parametrize(("size", "count"), [(16, 16), (16, 20), (37, 3), (8192, 6), (640, 1)])

@@ -1,9 +1,7 @@
 """Attention to a static cache, on the kernel in cache_attention.c."""
 
-import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fms_fsdp.cpu import library
@@ -50,12 +48,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: flo
         values,
         *values.stride()[:2],
     ]
-    arguments += [mask, mask.stride(0) * (len(mask) > 1), mask.stride(2), _number(scale), result]
+    arguments += [mask, mask.stride(0) * (len(mask) > 1), mask.stride(2), library.constant(scale), result]
     sizes = rows, key_heads, heads // key_heads, tokens, slots, key_width, values.shape[3], keys.element_size()
     library.call("attend", *arguments, *sizes)
     return result.to(dtype)
-
-
-@functools.cache
-def _number(value: float) -> Tensor:
-    return torch.tensor(value, dtype=torch.float32, device="cpu")

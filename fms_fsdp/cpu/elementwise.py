@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fms_fsdp.cpu.library import DTYPES, Argument
+from fms_fsdp.cpu.library import DTYPES, Argument, constant
 
 aten = torch.ops.aten
 Call = tuple[str, *tuple[Argument, ...]]
@@ -29,11 +29,11 @@ def calls_for(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], res
     if operation in COPIES or (operation in UNARY and not kwargs):
         return [_elementwise(UNARY.get(operation, "copy"), result, first, first)]
     if operation is aten.neg.default:
-        return [_elementwise("mul", result, first, torch.tensor(-1.0))]
+        return [_elementwise("mul", result, first, constant(-1))]
     if operation is aten.pow.Tensor_Scalar and args[1] == 2:
         return [_elementwise("mul", result, first, first)]
     if operation in BINARY and len(args) == 2 and not kwargs:
-        second = args[1] if isinstance(args[1], Tensor) else torch.tensor(float(args[1]))
+        second = args[1] if isinstance(args[1], Tensor) else constant(args[1])
         return [_elementwise(BINARY[operation], result, first, second)] if _suits(second) else None
     if operation is aten.mean.dim and args[1:] in (([-1], True), ([first.ndim - 1], True)) and first.stride(-1):
         return [_call("mean", [result.expand_as(first), first, first])]

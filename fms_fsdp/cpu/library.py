@@ -1,6 +1,7 @@
 """Calling the C kernels, which installing builds where there is a compiler for x86-64."""
 
 import ctypes
+import functools
 from array import array
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -29,6 +30,11 @@ def lanes() -> int:
     return KERNELS.lanes()
 
 
+@functools.cache
+def constant(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
+
+
 def call(kernel: str, *arguments: Argument) -> None:
     if listen := listener.get():
         listen(kernel, *arguments)
@@ -46,4 +52,11 @@ def encoded(kernel: str, *arguments: Argument) -> list[int]:
 
 
 def _numbers(arguments: tuple[Argument, ...]) -> list[int]:
-    return [value if isinstance(value, int) else value.data_ptr() for value in arguments]
+    return [value if isinstance(value, int) else _address(value) for value in arguments]
+
+
+def _address(tensor: Tensor) -> int:
+    """C takes any two bytes for a bfloat16, and any address for the host's."""
+    if not tensor.is_cpu or (tensor.dtype.is_floating_point and tensor.dtype not in DTYPES):
+        raise ValueError(f"The CPU kernels cannot read {tensor.dtype} on {tensor.device}.")
+    return tensor.data_ptr()

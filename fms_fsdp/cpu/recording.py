@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fms_fsdp.cpu import library
 from fms_fsdp.cpu.elementwise import calls_for
+from fms_fsdp.isolation import Uncopyable
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -28,7 +29,7 @@ class Unrecordable(RuntimeError):
     """What the pass does next depends on a tensor's values."""
 
 
-class Recording(TorchDispatchMode):
+class Recording(TorchDispatchMode, Uncopyable):
     def __init__(self) -> None:
         super().__init__()
         self._steps: list[Callable[[], Any]] = []
@@ -88,7 +89,7 @@ class Recording(TorchDispatchMode):
         if not (size := tensor.untyped_storage().nbytes()):
             return tensor
         free = self._free[size]
-        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8)
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
         self._buffers[buffer.data_ptr()] = buffer
         lease = buffer.numpy()
         weakref.finalize(lease, free.append, buffer)
