@@ -1,15 +1,18 @@
 """HTTP to a server that may be slow, restarting or rate-limiting. Requests run on an event loop in its own thread."""
 
 import asyncio
+import ipaddress
 import itertools
 import logging
 import os
 import random
 import re
+import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import httpx2
@@ -21,6 +24,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 # Not OPENAI_API_KEY: many users have that set, and it is not meant for this server.
 KEY_VARIABLE = "SPECULATOR_API_KEY"
+KEY_VARIABLES = {"--server": KEY_VARIABLE, "--baseline_server": "SPECULATOR_BASELINE_API_KEY"}
 CONNECT_SECONDS, FIRST_PAUSE, LONGEST_PAUSE, SECONDS_BETWEEN_WARNINGS = 20, 0.1, 10, 60
 CLOSING_SECONDS = 30
 BUSY = 429, 503
@@ -50,10 +54,20 @@ def root_url(typed: str, flag: str = "--server") -> str:
     except httpx2.InvalidURL:
         url = httpx2.URL()
     if url.userinfo or url.query:  # the run folder keeps the settings
-        raise UserError(f"{flag} must hold no password or query. Put an API key in {KEY_VARIABLE}.")
+        raise UserError(f"{flag} must hold no password or query. Put an API key in {KEY_VARIABLES[flag]}.")
     if url.scheme not in ("http", "https") or not re.search("[a-z.:]", url.host) or not 0 < (url.port or 80) < 2**16:
         raise UserError(f"{flag} is not an HTTP address. Write it like {flag}=http://localhost:8000.")
     return re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", str(url.copy_with(fragment=None)), count=1)
+
+
+def _is_this_machine(host: str) -> bool:
+    if host.rstrip(".").rpartition(".")[2] == "localhost" or host == socket.gethostname().lower():
+        return True
+    with suppress(OSError, ValueError):  # behind a proxy, other machines' names need not resolve
+        address = ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
+        address = getattr(address, "ipv4_mapped", None) or address
+        return address.is_loopback or address.is_unspecified
+    return False
 
 
 class Connection:
@@ -61,14 +75,17 @@ class Connection:
         self.url, self.timeout, self.flag = root_url(url, flag), timeout, flag
         # Until then only a busy server is retried, so that a mistake in the set-up is reported at once.
         self.established = False
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = os.environ.get(KEY_VARIABLES[flag], "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{KEY_VARIABLE} holds a character that no API key has. Set it again.")
+            raise UserError(f"{KEY_VARIABLES[flag]} holds a character that no API key has. Set it again.")
+        # An idle connection holds one of llama.cpp's threads, and costs little to open beside a generation.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
-            # An idle connection holds one of llama.cpp's threads, and costs little to open beside a generation.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            limits=limits,
+            # A client that is given its transport takes no proxy from the environment.
+            transport=httpx2.AsyncHTTPTransport(limits=limits) if _is_this_machine(httpx2.URL(self.url).host) else None,
         )
         self._last_answer = self._last_warning = float("-inf")
         self._must_end: set[asyncio.Task[Any]] = set()
@@ -129,7 +146,7 @@ class Connection:
             asked = response.headers.get("Retry-After", "")
             raise Transient(said, status, float(asked) if asked.isdecimal() else 0)
         if status in (401, 403):
-            raise ServerError(f"The server at {self.url} gave {said}. Put its API key in {KEY_VARIABLE}.")
+            raise ServerError(f"The server at {self.url} gave {said}. Put its API key in {KEY_VARIABLES[self.flag]}.")
         raise (Refused if status in (400, 422) else ServerError)(
             f"The server at {self.url} gave {said}. Check that {self.flag} names an OpenAI-compatible server of this "
             "model, and see its log."

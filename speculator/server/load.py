@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from fms_fsdp.data.examples import Chat, Message
@@ -15,6 +16,7 @@ from speculator.server.counters import DRAFTS, Counts, from_metrics, from_respon
 from speculator.settings.bench_settings import BenchConfig
 
 MESSAGE_FIELDS = "role", "content", "reasoning_content", "tool_call_id", "name"
+WRITTEN_FIELDS = "reasoning", "reasoning_content", "content"
 ENGINES = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 # vLLM updates its counters just after it has answered.
 SETTLING_SECONDS = 0.05
@@ -56,6 +58,8 @@ class LoadedServer:
                 f"Give a model of {connection.url} as --server_model: {', '.join(cards) or 'it has none'}."
             )
         self.engine = ENGINES.get(cards[self.model].get("owned_by"))
+        # vLLM gives the weights' place as `root`. A hub name and a folder of the same model end alike.
+        self.names = {PurePath(str(x)).name.lower() for x in (self.model, cards[self.model].get("root")) if x}
 
     def run(self, prompts: Sequence[tuple[int, Prompt]], concurrency: int) -> Round:
         """Prompts come with their numbers, which seed them."""
@@ -107,8 +111,8 @@ class LoadedServer:
             choice, tokens = reply["choices"][0], int(reply["usage"]["completion_tokens"])
             if choice["finish_reason"] not in ("stop", "length", "tool_calls") or tokens < 1:
                 raise Transient(f"it ended with {choice['finish_reason']!r} after {tokens} tokens")
-            text = choice["text"] if "text" in choice else choice["message"].get("content")
-            return Reply(text or "", tokens, seconds, from_response(reply))
+            parts = [choice["text"]] if "text" in choice else map(choice["message"].get, WRITTEN_FIELDS)
+            return Reply("".join(filter(None, parts)), tokens, seconds, from_response(reply))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Transient(f"a field of the response is missing or malformed ({error})") from None
 

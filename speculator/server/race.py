@@ -1,8 +1,11 @@
 """A server with a drafter, measured in turn with one that has none."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,9 @@ CONCURRENCIES = 1, 4, 16
 PROMPTS_PER_CLIENT = 4
 WARM_UP = Prompt.from_text("Count from one to twenty in words.")
 MOST_FAILED_IN_A_ROW = 3
+# Two servers of one model part only where rounding breaks a tie. Two models soon part on such open questions.
+TOPICS = "a lighthouse", "chess", "a desert town", "yeast", "an old clock", "glaciers", "a night train", "bees"
+TOPIC_TOKENS, LEAST_SHARED = 32, 0.4
 
 
 def concurrencies(config: BenchConfig, prompts: int) -> list[int]:
@@ -33,6 +39,8 @@ def concurrencies(config: BenchConfig, prompts: int) -> list[int]:
 def race(servers: Sequence[LoadedServer], prompts: list[Prompt], config: BenchConfig) -> dict[str, Any]:
     """The second server, if there is one, is the baseline."""
     counts = concurrencies(config, len(prompts))
+    if servers[1:]:
+        _check_same_model(*servers)
     _warm_up(servers)
     levels, failures = [], list[str]()
     with Progress("Measuring", len(counts) * len(prompts), "prompts") as progress:
@@ -71,17 +79,43 @@ def race(servers: Sequence[LoadedServer], prompts: list[Prompt], config: BenchCo
     }
 
 
+def _check_same_model(server: LoadedServer, baseline: LoadedServer) -> None:
+    if server.names.isdisjoint(baseline.names):
+        raise UserError(
+            f"--server has {server.model} and --baseline_server has {baseline.model}. Serve one model on both, under "
+            "one name: --served-model-name for vLLM and SGLang, or --alias for llama.cpp."
+        )
+    pairs = list(zip(_greedy_texts(server), _greedy_texts(baseline)))
+    shared = sum(len(commonprefix(pair)) for pair in pairs)  # noqa: RUF071
+    length = sum(max(map(len, pair)) for pair in pairs)
+    if shared < LEAST_SHARED * length:
+        raise UserError(
+            f"The two servers write different greedy text ({shared / length:.0%} is shared), so they do not serve the "
+            "same model. Give both the same weights, quantization and chat template."
+        )
+
+
+def _greedy_texts(server: LoadedServer) -> list[str]:
+    greedy = copy.copy(server)
+    greedy.config = replace(server.config, temperature=0, generation_config=False, max_new_tokens=TOPIC_TOKENS)
+    made = _answered(greedy, [Prompt.from_text(f"Write something surprising about {topic}.") for topic in TOPICS])
+    return [reply.text for reply in made.replies]
+
+
+def _answered(server: LoadedServer, prompts: list[Prompt]) -> Round:
+    made, url = server.run(list(enumerate(prompts)), 1), server.connection.url
+    if made.failures:
+        raise UserError(f"The server at {url} cannot answer: {made.failures[0].partition(': ')[2]}. See its log.")
+    return made
+
+
 def _warm_up(servers: Sequence[LoadedServer]) -> None:
     for server in servers:
-        made, url = server.run([(0, WARM_UP)], 1), server.connection.url
-        if made.failures:
-            raise UserError(f"The server at {url} cannot answer: {made.failures[0].partition(': ')[2]}. See its log.")
+        made, url = _answered(server, [WARM_UP]), server.connection.url
         if server is not servers[0] and made.counts[DRAFTS]:
             raise UserError(f"The server at {url} drafts, so it is no baseline. Start it with no drafter.")
         if server is servers[0] and not made.counts[DRAFTS]:
             log.warning("The server at %s counted no drafts on a first prompt. It may have no drafter.", url)
-    if servers[1:] and servers[0].model != servers[1].model:
-        log.warning("The servers call their models %s and %s. They must be the same.", *(x.model for x in servers))
 
 
 def _level(concurrency: int, rounds: list[list[Round]], prompts: int, config: BenchConfig) -> dict[str, Any]:

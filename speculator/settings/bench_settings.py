@@ -15,7 +15,10 @@ class BenchConfig(PromptSettings, SamplingSettings):
         "The URL of the server with the drafter. An API key is read from SPECULATOR_API_KEY.",
         section="Servers",
     )
-    baseline_server: str | None = option(None, "The URL of a server of the same model with no drafter.")
+    baseline_server: str | None = option(
+        None,
+        "The URL of a server of the same model with no drafter. Its API key is read from SPECULATOR_BASELINE_API_KEY.",
+    )
     server_model: str | None = option(None, "The model's name on a server that has several.")
     server_timeout: float = option(600.0, "Seconds after which a request counts as dropped.", above=0)
     concurrency: tuple[int, ...] = option(

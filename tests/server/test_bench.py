@@ -1,6 +1,7 @@
 """`speculator bench`, against a real llama.cpp and against servers that misbehave."""
 
 import json
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
@@ -30,12 +31,14 @@ class Chatting(Handler):
 
     def do_GET(self):
         server = self.server
+        server.seen.append((self.path, self.headers.get("Authorization")))
         counts = [len(server.requests) * count + 100 for count in (2, 8, 3, 2, 1)]
 
         def metrics():
             raise Reply(200, METRICS.format(*counts) if server.drafts and server.owner == "vllm" else "")
 
-        self._answer({"/v1/models": lambda: {"data": [{"id": "m", "owned_by": server.owner}]}, "/metrics": metrics})
+        card = {"id": server.model, "owned_by": server.owner}
+        self._answer({"/v1/models": lambda: {"data": [card]}, "/metrics": metrics})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -46,16 +49,17 @@ class Chatting(Handler):
             details = {"spec_verify_ct": 4, "spec_num_proposed_drafts": 8, "spec_num_correct_drafts": 3}
             details["spec_correct_drafts_histogram"] = [2, 1, 1]
             own = {"sglext": {"spec_tokens_details": details}} if request.get("return_spec_tokens_details") else {}
-            choice = {"message": {"content": "Because."}, "finish_reason": "length"}
+            choice = {"message": self.server.message, "finish_reason": "length"}
             return {"choices": [choice], "usage": {"completion_tokens": 8}} | own
 
         self._answer({"/v1/chat/completions": chat})
 
 
 @contextmanager
-def chatting(owner="vllm", drafts=True, before=lambda _: None):
+def chatting(owner="vllm", drafts=True, before=lambda _: None, model="m", **message):
     with ThreadingHTTPServer(("127.0.0.1", 0), Chatting) as server:
         server.owner, server.drafts, server.before, server.requests = owner, drafts, before, []
+        server.model, server.message, server.seen = model, message or {"content": "Because."}, []
         server.options, server.url = type("Options", (), {"api_key": None}), f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -138,6 +142,55 @@ def test_what_cannot_be_measured_gives_no_figure(bench, refusal, tmp_path):
         assert "needs as many prompts" in refusal(bench, server.url, concurrency=9)
         assert "is not an earlier output" in refusal(bench, server.url, output=tmp_path / "prompts.txt")
     assert not (tmp_path / "bench.json").exists()
+
+
+def test_each_server_gets_its_own_key_alone(bench, refusal, monkeypatch):
+    monkeypatch.setenv("SPECULATOR_API_KEY", "first")
+    with chatting() as server, chatting(drafts=False) as plain:
+        server.options.api_key, plain.options.api_key = "first", "second"
+        assert "SPECULATOR_BASELINE_API_KEY" in refusal(bench, server.url, baseline_server=plain.url)
+        monkeypatch.setenv("SPECULATOR_BASELINE_API_KEY", "second")
+        bench(server.url, baseline_server=plain.url, max_prompts=1)
+    assert [{key for _, key in x.seen} for x in (server, plain)] == [{"Bearer first"}, {None, "Bearer second"}]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"model": "n"}, "under one name"),
+        ({"content": "Better not."}, "different greedy text"),
+        ({"reasoning": "Let me see.", "content": "Because."}, "different greedy text"),
+    ],
+)
+def test_two_models_give_no_speed_up(bench, refusal, other, message):
+    with chatting() as server, chatting(drafts=False, **other) as plain:
+        assert message in refusal(bench, server.url, baseline_server=plain.url, temperature=1)
+    assert all(request["temperature"] == 0 for request in plain.requests)
+
+
+def test_one_model_may_lie_elsewhere_and_round_otherwise(bench):
+    with chatting(model="org/M") as server, chatting(drafts=False, model="/models/m/", content="Because!") as plain:
+        assert bench(server.url, baseline_server=plain.url, max_prompts=1)["concurrencies"][0]["differing_answers"] == 1
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1", "0.0.0.0", "alias.test", "elsewhere.test"])
+def test_a_proxy_is_only_for_other_machines(bench, refusal, monkeypatch, host):
+    def resolve(name, *rest, real=socket.getaddrinfo, **named):
+        name = name.decode() if isinstance(name, bytes) else name
+        if name == "elsewhere.test":
+            raise socket.gaierror
+        return real("127.0.0.1" if name == "alias.test" else name, *rest, **named)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    with chatting() as server, chatting() as proxy:
+        for name in "http_proxy", "all_proxy", "no_proxy":
+            for spelled in name, name.upper():
+                monkeypatch.setenv(spelled, "" if name == "no_proxy" else f"http://{proxy.url}")
+        url = f"http://{host}:{server.server_port}"
+        if host == "elsewhere.test":
+            assert "404" in refusal(bench, url) and proxy.seen == [(f"{url}/v1/models", None)]
+        else:
+            assert bench(url, max_prompts=1) and not proxy.seen
 
 
 def test_llama_cpp_with_and_without_a_drafter(train, bench, tmp_path, capsys):
