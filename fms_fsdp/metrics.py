@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import resource
 import sys
 import time
@@ -18,8 +19,18 @@ from fms_fsdp.mesh import World
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-# Dense 16-bit peaks from the makers' data sheets.
-PEAK_FLOPS = {"B200": 2250e12, "H200": 989e12, "H100": 989e12, "A100": 312e12, "L40S": 362e12, "L4": 121e12}
+# Dense 16-bit peaks from the makers' data sheets, by the whole name but for maker, memory and socket: an H100 PCIe,
+# or a MIG slice, is slower than an H100.
+PEAK_FLOPS = {
+    "B200": 2250e12,
+    "H200": 989e12,
+    "H100": 989e12,
+    "A100": 312e12,
+    "A100 PCIe": 312e12,
+    "A100-PCIE": 312e12,
+    "L40S": 362e12,
+    "L4": 121e12,
+}
 
 
 class Stopwatch:
@@ -83,7 +94,7 @@ def peak_memory(device: torch.device) -> int:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The device's rated speed, or for an unlisted one the speed of a large matrix product."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    if rated := next((flops for model, flops in PEAK_FLOPS.items() if model in name), None):
+    if rated := PEAK_FLOPS.get(re.sub(r"^[A-Za-z]+ |[ -](\d+GB|HBM\w+|SXM\d*)\b", "", name)):
         return rated
     size = 8192 if device.type == "cuda" else 768
     matrix, seconds = torch.ones(size, size, device=device, dtype=dtype), []
