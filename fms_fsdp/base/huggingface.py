@@ -226,10 +226,11 @@ class TransformersModel(BaseModel):
             )
         return output[0, len(prompt) :].tolist()
 
-    def stock_logits(self, tokens: Tensor) -> Tensor:
-        """The logits of transformers' own plain pass."""
+    def stock_logits(self, tokens: Tensor, last: int = 0) -> Tensor:
+        """The logits of transformers' own plain pass, at the `last` positions or at all."""
+        keep = {"logits_to_keep": last} if last and self.model._supports_logits_to_keep() else {}
         with self._as_stock():
-            return self.model(input_ids=tokens, use_cache=False).logits
+            return self.model(input_ids=tokens, use_cache=False, **keep).logits[:, -last:]
 
     @contextmanager
     def _as_stock(self) -> Iterator[None]:

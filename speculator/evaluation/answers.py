@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fms_fsdp.base.generation import Request, Turn
+from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.metrics import now
-from speculator.decoding.decoder import Pass, Sampling, decode, read_prompt, replay, tokens_of
+from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
 
 # A prompt's tokens, and how to answer it.
@@ -35,6 +37,7 @@ class Answer:
     seconds: float = 0.0
     plain_seconds: dict[str, float] = field(default_factory=dict)  # by decoder, for as many tokens as this answer has
     mismatch: dict[str, Any] | None = None
+    checked_against: str | None = None
 
 
 def timed_answers(base: BaseModel, strategy: Strategy, questions: list[Question]) -> Iterator[tuple[int, Answer]]:
@@ -84,14 +87,17 @@ def _timed(
     start = now(base.device)
     passes = list(decode(base, strategy, prompt, sampling))
     seconds, answer = now(base.device) - start, tokens_of(passes)
-    plain_seconds, mismatch = {}, None
+    plain_seconds, expected = {}, {}
     for name, decoder in plain.items():
         start = now(base.device)
-        expected = decoder(prompt, sampling)
-        plain_seconds[name] = (now(base.device) - start) * len(answer) / len(expected)
-        if not sampling.temperature and expected != answer:
-            mismatch = _mismatch(base, prompt, answer, expected)
-    return replace(_scored(strategy, prompt, passes), seconds=seconds, plain_seconds=plain_seconds, mismatch=mismatch)
+        expected[name] = decoder(prompt, sampling)
+        plain_seconds[name] = (now(base.device) - start) * len(answer) / len(expected[name])
+    timed = replace(_scored(strategy, prompt, passes), seconds=seconds, plain_seconds=plain_seconds)
+    if sampling.temperature:
+        return timed
+    reference, logits = _reference_logits(base, prompt + answer[:-1], len(answer))
+    mismatch = _mismatch(logits, torch.finfo(base.embedding.dtype).eps, answer, expected.values())
+    return replace(timed, mismatch=mismatch, checked_against=reference)
 
 
 def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer:
@@ -105,13 +111,26 @@ def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer
     return Answer([made.tokens for made in passes], drafted, len(prompt), chain, len(lookup))
 
 
-def _mismatch(base: BaseModel, prompt: list[int], answer: list[int], expected: list[int]) -> dict[str, Any]:
-    """Where two answers part, and how far apart the model puts their two tokens there."""
-    at = next(index for index, (ours, theirs) in enumerate(zip([*answer, -1], [*expected, -2])) if ours != theirs)
-    text = prompt + expected[:at]
-    hidden, _ = read_prompt(base, Strategy(), text, base.new_cache(len(text)))
-    logits = base.logits(hidden)[0].cpu()
-    chosen = logits[[*answer[at : at + 1], *expected[at : at + 1]]]
-    gap = float(logits.max() - chosen.min())
-    rounding = TIE * torch.finfo(base.embedding.dtype).eps * float(logits.abs().max())
-    return {"position": at, "logit_gap": gap, "tie": len(chosen) == 2 and gap <= rounding}
+def _reference_logits(base: BaseModel, text: list[int], last: int) -> tuple[str, Tensor]:
+    """Whose they are, and the logits of one pass over the text. transformers' pass runs on none of our kernels."""
+    tokens = torch.tensor([text], device=base.device)
+    if isinstance(base, TransformersModel) and not base.layout.lockstep:
+        return "transformers", base.stock_logits(tokens, last)[0]
+    hidden = base.run(tokens, torch.arange(len(text))[None])[FINAL]
+    return "our own forward pass", base.logits(hidden[0, -last:])
+
+
+def _mismatch(logits: Tensor, eps: float, answer: list[int], others: Iterable[list[int]]) -> dict[str, Any] | None:
+    """The first difference that is no tie, or else the first tie. Every token is checked, also those after a tie."""
+    best, rounding = logits.amax(-1), (TIE * eps * logits.abs().amax(-1).float()).tolist()
+    gaps = (best.float() - logits[range(len(answer)), answer].float()).tolist()
+    found = [(at, gap, False) for at, gap in enumerate(gaps) if not gap <= rounding[at]]
+    for other in (other for other in others if other != answer):
+        at = next(index for index, (ours, theirs) in enumerate(zip([*answer, -1], [*other, -2])) if ours != theirs)
+        if at < min(len(answer), len(other)):
+            gap = max(gaps[at], float(best[at]) - float(logits[at, other[at]]))
+            found.append((at, gap, gap <= rounding[at]))
+        else:  # one goes on where the other has ended
+            found.append((at, 0.0, False))
+    differences = ({"position": at, "logit_gap": gap, "tie": tie} for at, gap, tie in found)
+    return min(differences, key=lambda item: (item["tie"], item["position"]), default=None)

@@ -89,6 +89,7 @@ def measure_answers(
         **chain_figures(answers, drafter.module.shape.depth),
         "speedup_over_transformers": figures_of(raced, "transformers", greedy)["speedup"],
         "categories": {name: figures_of(own, baseline, greedy) for name, own in categories.items()},
+        "checked_against": answers[-1].checked_against,
         "mismatch_list": [{"prompt": p.text, **a.mismatch} for p, a in zip(prompts, answers) if a.mismatch],
         "answers": [
             {"prompt": p.text, "category": p.category, "spans": _spans(base, a)} for p, a in zip(prompts, answers)

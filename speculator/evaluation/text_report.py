@@ -31,9 +31,10 @@ def sentence(result: dict[str, Any]) -> str:
         return f"{acceptance}. Decoding was not timed."
     wrong = result["mismatches"]
     checked = {None: "sampling the model's own distribution", 0: "with no mismatch", 1: "with 1 mismatch"}
+    against = f" against {reference}" if (reference := result.get("checked_against")) else ""
     return (
         f"{result['speedup']:.2f} times the speed of plain decoding, at {acceptance}, "
-        f"{checked.get(wrong, f'with {wrong} mismatches')}."
+        f"{checked.get(wrong, f'with {wrong} mismatches')}{against}."
     )
 
 
