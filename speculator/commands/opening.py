@@ -93,6 +93,10 @@ def open_speculator(config: DecodeSettings, world: World) -> tuple[BaseModel, Sp
     try:
         base = open_base(for_decoding(replace(_with_chat_of(ours, config), model_path=name), world), world)
     except UserError as error:
+        if ours and ours.tokenizer_path and ours.tokenizer_path in str(error) and not config.tokenizer_path:
+            raise UserError(
+                f"{error} The speculator names that tokenizer; if it has moved, give --tokenizer_path."
+            ) from None
         if config.model_path or "--chat_template" in str(error):
             raise
         raise UserError(
@@ -112,11 +116,12 @@ def _open_own_head(config: DecodeSettings, world: World) -> tuple[BaseModel, Spe
 
 
 def _with_chat_of(speculator: Speculator | None, config: Settings) -> Settings:
-    """Chats are rendered as they were in training, unless the flags say otherwise."""
+    """Chats are rendered and tokenized as they were in training, unless the flags say otherwise."""
     trained = speculator.chat if speculator else {}
     kwargs = trained.get("chat_template_kwargs")
     return replace(
         config,
+        tokenizer_path=config.tokenizer_path or (speculator.tokenizer_path if speculator else None),
         chat_template=config.chat_template or trained.get("chat_template"),
         chat_template_kwargs=config.chat_template_kwargs or (json.dumps(kwargs) if kwargs else None),
     )

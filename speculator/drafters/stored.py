@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.model_files import ModelFiles
-from fms_fsdp.base.model_names import split_revision
+from fms_fsdp.base.model_names import canonical_name, split_revision
 from fms_fsdp.base.pretrained import load_tokenizer
 from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.errors import UserError
@@ -38,12 +38,17 @@ class Speculator:
     figures: dict[str, Any] = field(default_factory=dict)  # keys of the card's FIGURES; empty until it is evaluated
     chat: dict[str, Any] = field(default_factory=dict)  # the chat flags of training; empty for the model's own format
     base_commit: str | None = None  # of a hub model, when it was trained
+    tokenizer_path: str | None = None  # of training, if not the model's own; a local path is for this machine alone
     trust_remote_code: bool = False  # for opening the base model's files in this process; never stored
 
     @classmethod
-    def trained_on(cls, base: BaseDescription, drafter: Drafter) -> "Speculator":
+    def trained_on(cls, base: BaseDescription, drafter: Drafter, tokenizer_path: str | None = None) -> "Speculator":
         commit = None if Path(base.name).is_absolute() else ModelFiles.named(base.name).folder().name
-        return cls(drafter, base.name, base.config, chat=chat_options(base.tokenizer).overrides(), base_commit=commit)
+        chat, tokenizer_path = (
+            chat_options(base.tokenizer).overrides(),
+            tokenizer_path and canonical_name(tokenizer_path),
+        )
+        return cls(drafter, base.name, base.config, chat=chat, base_commit=commit, tokenizer_path=tokenizer_path)
 
     @property
     def base_model(self) -> str:
@@ -55,7 +60,7 @@ class Speculator:
         return split_revision(self.base_name)[1]
 
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.base_name, self.trust_remote_code)
+        return load_tokenizer(self.tokenizer_path or self.base_name, self.trust_remote_code)
 
     def describe(self) -> dict[str, Any]:
         """Everything but the weights, as JSON values."""
@@ -68,6 +73,7 @@ class Speculator:
             "figures": self.figures,
             "chat": self.chat,
             "base_commit": self.base_commit,
+            "tokenizer_path": self.tokenizer_path,
         }
 
 
@@ -80,7 +86,7 @@ def restore_speculator(description: dict[str, Any], weights: dict[str, Tensor], 
             drafter = family(family.Shape(**shape))
         drafter.load_state_dict(weights, assign=True)
         name, config = description["base_model_name_or_path"], _config_from(description["base_config"])
-        optional = description.get("chat", {}), description.get("base_commit")
+        optional = description.get("chat", {}), description.get("base_commit"), description.get("tokenizer_path")
         return Speculator(drafter.eval(), name, config, description["figures"], *optional)
     except Exception as error:  # torch and transformers raise many kinds for a wrong value
         raise UserError(f"{origin} is damaged ({error}). {REWRITE}") from None
