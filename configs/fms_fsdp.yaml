@@ -1,4 +1,5 @@
 # The original fms-fsdp recipe, with the values of its sbatch script. Add --model_path and --data_path.
+recipe: fms_fsdp
 loss: ce
 optimizer: adamw
 depth_decay: 1

@@ -13,6 +13,7 @@ n_speculator_heads: 4
 speculator_width: 8192
 speculator_sharding: hybrid_zero2
 
+recipe: tuned
 seq_length: 4096
 batch_size: 2
 global_batch_size: 128
@@ -21,7 +22,6 @@ stage2_start_step: 8000
 stage2_batch_size: 32
 stage2_prompt_length: 64
 stage2_seq_length: 256
-learning_rate: 1e-3
 validation_share: 0.001
 
 report_interval: 20

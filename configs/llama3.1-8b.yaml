@@ -19,7 +19,6 @@ stage2_start_step: 11000
 stage2_batch_size: 64
 stage2_prompt_length: 64
 stage2_seq_length: 256
-learning_rate: 3e-4
 validation_share: 0.001
 
 report_interval: 20

@@ -9,13 +9,13 @@ from fms_fsdp.options import parse
 from speculator.cli import COMMANDS, main, read_flags
 from speculator.drafters import FAMILIES
 from speculator.settings.decode_settings import GenerateConfig
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train_settings import PRESETS, TrainConfig
 from speculator.training.losses import LOSSES
 from speculator.training.recipes import with_defaults
 
 
 def settings(*arguments):
-    return parse(TrainConfig, read_flags(["--model_path=m", *arguments]))
+    return parse(TrainConfig, read_flags(["--model_path=m", *arguments]), PRESETS)
 
 
 def test_flags_win_over_the_file_which_wins_over_defaults(tmp_path):
@@ -99,6 +99,31 @@ def test_num_steps_brings_the_recipes_values():
     config = with_defaults(settings("--num_steps=21000"), "cpu", 8, 8)
     assert (config.seq_length, config.speculator_width, config.learning_rate) == (4096, 4096, 3e-4)
     assert (config.stage2_start_step, config.global_batch_size, config.sharding_strategy) == (15000, 16, "hsdp")
+
+
+@pytest.mark.parametrize(
+    ("flags", "recipe"),
+    [
+        ("--num_steps=9 --drafter=mlp", "fms_fsdp"),
+        ("--config=fms_fsdp --engine=vllm", "fms_fsdp"),
+        ("--num_steps=9 --drafter=eagle3 --recipe=fms_fsdp", "fms_fsdp"),
+        ("--num_steps=9 --engine=vllm", "tuned"),
+        ("--num_steps=9 --drafter=eagle3", "tuned"),
+        ("--num_steps=9 --init_from=other", "tuned"),
+        ("--config=llama3.1-8b", "tuned"),
+        ("--config=llama3.1-70b", "tuned"),
+    ],
+)
+def test_fms_fsdps_recipe_is_for_its_own_job_or_for_whoever_names_it(flags, recipe):
+    config = with_defaults(settings(*flags.split()), "cuda", 8, 8)
+    expected = {"fms_fsdp": ("adamw", 0, 0), "tuned": ("muon", 32000, None)}[recipe]
+    assert (config.recipe, config.optimizer, config.draft_vocab_size, config.replay_tokens) == (recipe, *expected)
+
+
+def test_one_more_step_never_costs_a_run_its_stage_2():
+    counts = 14_999, 15_000, 15_001, 20_999, 21_000, 30_000
+    ends = [with_defaults(settings(f"--num_steps={steps}"), "cpu", 1, 1).stage2_start_step for steps in counts]
+    assert ends == [10_714, 10_714, 10_715, 14_999, 15_000, 15_000]
 
 
 def test_the_choices_offered_are_those_that_exist():

@@ -23,7 +23,9 @@ class DrafterSettings:
         None, f"Fine-tune this one, with its family and shape, and a draft vocabulary for this data. {SPECULATOR_PATH}"
     )
     n_speculator_heads: int | None = option(None, "Tokens drafted ahead.", low=1, high=64, recipe=3)
-    speculator_width: int | None = option(None, "Hidden size. An MLP's is 4096 with --num_steps.", low=1, high=65536)
+    speculator_width: int | None = option(
+        None, "Hidden size. An MLP's is 4096 in the fms_fsdp recipe.", low=1, high=65536
+    )
     speculator_layers: int | None = option(None, "Transformer layers of a dflash or llama drafter.", low=1)
     speculator_attention_heads: int | None = option(None, "Attention heads of a transformer drafter.", low=1)
     speculator_tie_weights: bool = option(True, "Share an MLP's weights among its heads.")

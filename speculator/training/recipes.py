@@ -13,8 +13,9 @@ from speculator.settings.train_settings import MINUTES, TrainConfig
 from speculator.training.corpus_prompts import REASONING_FACTOR
 
 Config = TypeVar("Config", bound=ModelSettings)
-# Stage 2's share of --num_steps. fms-fsdp's script gives it 6,000 of 21,000.
-STAGE2_STEPS = {"fms_fsdp": 6 / 21, "tuned": 0.02}
+RECIPE_STEPS = 21_000  # of fms-fsdp's script
+# Stage 2's share of --num_steps.
+STAGE2_STEPS = {"fms_fsdp": 6_000 / RECIPE_STEPS, "tuned": 0.02}
 # Small steps suit a CPU, which is as quick for each token on few as on many. A GPU needs large ones to be kept busy.
 DEVICE_DEFAULTS: dict[str, dict[str, int]] = {
     "cpu": {
@@ -78,7 +79,10 @@ def with_defaults(config: TrainConfig, device_type: str, world_size: int, ranks_
 
 
 def _recipe(config: TrainConfig) -> str:
-    return config.recipe or ("fms_fsdp" if config.num_steps else "tuned")
+    """fms-fsdp's scripts give a step count, train a new MLP, and name no engine."""
+    is_its_job = config.num_steps and config.family == "mlp" and not config.engine
+    is_of_any_family = config.init_from and not config.drafter
+    return config.recipe or ("fms_fsdp" if is_its_job and not is_of_any_family else "tuned")
 
 
 def recipe_values(config: TrainConfig) -> dict[str, Any]:
@@ -89,6 +93,6 @@ def recipe_values(config: TrainConfig) -> dict[str, Any]:
     values |= FAMILIES[config.family].recipe
     if config.init_from:  # which brings its own shape
         values = {name: x for name, x in values.items() if name not in DrafterSettings.__annotations__}
-    if config.num_steps is None or config.num_steps < values["stage2_start_step"] or config.stage2_share is not None:
+    if (config.num_steps or 0) < RECIPE_STEPS or config.stage2_share is not None:  # a shorter run keeps the share
         del values["stage2_start_step"]
     return {name: value for name, value in values.items() if getattr(config, name) is None}
