@@ -38,7 +38,11 @@ def option(
 
 
 def parse(kind: type[Settings], flags: Mapping[str, Any], presets: Mapping[str, Path] | None = None) -> Settings:
-    """Settings from flags, over those of the YAML file or the preset that the flag `config` names."""
+    return kind(**read_values(kind, flags, presets))
+
+
+def read_values(kind: Any, flags: Mapping[str, Any], presets: Mapping[str, Path] | None = None) -> dict[str, Any]:
+    """The settings that are stated: by flags, over those of the YAML file or the preset that `config` names."""
     given = dict(flags)
     _check_values_are_there(kind, given)
     values = {}
@@ -48,7 +52,7 @@ def parse(kind: type[Settings], flags: Mapping[str, Any], presets: Mapping[str, 
     for field in fields(kind):
         if field.default is dataclasses.MISSING and field.name not in values:
             raise UserError(f"--{field.name} is needed: {field.metadata['help']}")
-    return kind(**values)
+    return values
 
 
 def _check_values_are_there(kind: Any, flags: Mapping[str, Any]) -> None:

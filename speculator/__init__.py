@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from speculator.api import Decoder, UserError, capture, custom_generate, load, train
+    from speculator.api import Decoder, Stopped, UserError, capture, custom_generate, load, train
 
-__all__ = ["Decoder", "UserError", "capture", "custom_generate", "load", "train"]
+__all__ = ["Decoder", "Stopped", "UserError", "capture", "custom_generate", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,8 @@ from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.errors import UserError
 from fms_fsdp.isolation import Turns, torch_defaults
 from fms_fsdp.mesh import World, join_world, pick_device
-from fms_fsdp.options import parse, subset
+from fms_fsdp.options import parse, read_values, subset
+from fms_fsdp.signals import Stopped
 from speculator.commands.opening import open_base, open_speculator
 from speculator.commands.train import train as run_training
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
@@ -25,8 +26,9 @@ from speculator.settings.decode_settings import DecodeSettings
 from speculator.settings.model_settings import ModelSettings
 from speculator.settings.train_settings import PRESETS, TrainConfig
 from speculator.settings.unused import without_unused
+from speculator.training.resume import with_forgotten
 
-__all__ = ["Decoder", "UserError", "capture", "custom_generate", "load", "train"]
+__all__ = ["Decoder", "Stopped", "UserError", "capture", "custom_generate", "load", "train"]
 PathLike = str | os.PathLike[str]
 
 
@@ -59,8 +61,8 @@ class Decoder:
 @torch_defaults()
 def train(model_path: PathLike, **settings: Any) -> Path:
     """Train, or resume, and return the run folder. For several ranks, start your script with torchrun."""
-    config = parse(TrainConfig, {"model_path": model_path, **settings}, PRESETS)
-    return run_training(_alone(config)).path
+    flags = read_values(TrainConfig, {"model_path": model_path, **settings}, PRESETS)
+    return run_training(_alone(TrainConfig(**with_forgotten(flags)))).path
 
 
 @torch_defaults()

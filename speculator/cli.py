@@ -14,7 +14,7 @@ import fire
 from fire.decorators import SetParseFn
 
 from fms_fsdp.errors import UserError, suggest
-from fms_fsdp.options import fields, help_text, parse
+from fms_fsdp.options import fields, help_text, read_values
 from fms_fsdp.terminal import take_terminal
 from speculator.settings.bench_settings import BenchConfig
 from speculator.settings.decode_settings import EvaluateConfig, GenerateConfig
@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
             raise UserError(f"{name} is not a command.{suggest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
         else:
             positional = next((f.name for f in fields(COMMANDS[name]) if "positional" in f.metadata), None)
-            _run(name, parse(COMMANDS[name], read_flags(flags, positional), PRESETS), [name, *flags])
+            _run(name, read_values(COMMANDS[name], read_flags(flags, positional), PRESETS), [name, *flags])
     except UserError as error:
         _fail(str(error))
     except OSError as error:
@@ -103,11 +103,14 @@ def read_flags(arguments: list[str], positional: str | None = None) -> dict[str,
     return given
 
 
-def _run(name: str, config: Any, arguments: list[str]) -> None:
+def _run(name: str, values: dict[str, Any], arguments: list[str]) -> None:
     # Imported only now: torch takes seconds, and mistakes in the flags should not wait for it.
     from fms_fsdp.signals import Stopped
     from speculator.commands.launch import follow_launcher, launch
 
+    if name == "train":
+        values = import_module("speculator.training.resume").with_forgotten(values)
+    config = COMMANDS[name](**values)
     try:
         if name not in ("plan", "vllm") and getattr(config, "nproc", 1) > 1 and "LOCAL_RANK" not in os.environ:
             launch(config, arguments)

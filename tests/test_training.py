@@ -74,7 +74,10 @@ def test_a_resume_of_something_else_is_refused(train, finished_run, tmp_path, re
 def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(train, tmp_path, refusal, monkeypatch):
     weights, _ = train(tmp_path / "unbroken")
     kill_at(5, monkeypatch, train, tmp_path / "run")
-    assert "not finite" in refusal(train, tmp_path / "run", learning_rate=1e38)
+    step = Trainer.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", lambda self, parts, rate: step(self, parts, 1e38))
+        assert "not finite" in refusal(train, tmp_path / "run")
     assert same(train(tmp_path / "run")[0], weights)
 
 

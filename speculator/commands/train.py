@@ -60,7 +60,8 @@ def train(config: TrainConfig) -> RunFolder:
     with open_server(config) as server, join_world(config.device) as world, folder.claimed(world):
         plan = Plan(config, folder, world, reasons)
         extracting = bool(server and server.extracts)  # then no block of the model is ever loaded
-        check_memory(plan.config, world, blocks=not extracting if server else None)
+        with folder.noting_failure():
+            check_memory(plan.config, world, blocks=not extracting if server else None)
         if world.leader:
             keep_if_changed(folder.evaluation, is_evaluation)
             keep_if_changed(folder.report, is_report)

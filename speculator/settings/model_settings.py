@@ -14,7 +14,9 @@ class ModelSettings(ChatSettings):
         None, "The base model: a hub name, a folder, a LoRA adapter or a GGUF file.", section="Base model"
     )
     revision: str | None = option(None, "A branch, tag or commit of the hub model. The speculator remembers it.")
-    tokenizer_path: str | None = option(None, "The tokenizer, if not the model's own; may be a tokenizer.model file.")
+    tokenizer_path: str | None = option(
+        None, "The tokenizer, if not the model's own; may be a tokenizer.model file. The speculator remembers it."
+    )
     model_arch: str | None = option(
         None, "Load the model through ibm-fms.", choices=("embedllama", "embedmixtral", "embedgpt_bigcode")
     )

@@ -80,7 +80,7 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
     num_steps: int | None = option(None, "Steps in both stages together. Replaces --minutes.", low=1)
     recipe: str | None = option(
         None,
-        "Whose values unset flags take. Unset: fms_fsdp with --num_steps, and otherwise tuned.",
+        "Whose values unset flags take. Unset: fms_fsdp for an MLP with --num_steps and no --engine, or else tuned.",
         choices=("fms_fsdp", "tuned"),
     )
     stage2_share: float | None = option(
@@ -124,7 +124,7 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
     )
 
     ckpt_save_path: str | None = option(
-        None, "The run folder. Unset: runs/MODEL-DRAFTER, and -ENGINE.", section="Output"
+        None, "The run folder. Unset: runs/MODEL-DRAFTER or runs/MODEL-from-INIT_FROM, and -ENGINE.", section="Output"
     )
     ckpt_load_path: str | None = option(
         None, "Start from this run's weights if the run folder has no checkpoint.", may_be_empty=True

@@ -29,6 +29,10 @@ def without_unused(config: Settings) -> Settings:
     return replace(config, **unused)  # type: ignore[type-var]
 
 
+def unused_names(config: Any) -> set[str]:
+    return {name for _, names in _unused(config) for name in names}
+
+
 def _unused(config: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
     if isinstance(config, ModelSettings):
         yield ": the model's config gives its shape", ("model_variant",)

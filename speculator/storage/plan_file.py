@@ -17,6 +17,7 @@ from speculator.settings.train_settings import TrainConfig
 from speculator.storage.run_folder import RunFolder
 
 FORMAT_VERSION = 2
+ASKED = "the settings as they were asked"  # a key of the facts
 log = logging.getLogger(__name__)
 
 
@@ -63,14 +64,27 @@ def write_plan(record: PlanRecord, folder: RunFolder) -> None:
         write_json(path, content | {"sha256": _checksum(content)})
 
 
-def read_plan(folder: RunFolder) -> PlanRecord:
+def read_plan(folder: RunFolder, quiet: bool = False) -> PlanRecord:
     """A new record if the folder has none."""
+    record = _read_or_restore(folder, quiet)
+    if ASKED not in record.facts:  # An earlier release's plan, or one restored from config.yaml.
+        if recipe := record.facts.pop("recipe", None):
+            record.chosen["recipe"] = recipe
+        settings = record.settings or saved_settings(folder)
+        replaced = record.extensions[-1].replaced if record.extensions and not record.settings else {}
+        asked = {name: value for name, value in settings.items() if record.chosen.get(name) != value or value is None}
+        record.facts[ASKED] = asked | dict.fromkeys(asked.keys() & replaced.keys())
+    return record
+
+
+def _read_or_restore(folder: RunFolder, quiet: bool) -> PlanRecord:
     if record := _read(folder.plan, folder):
         return record
-    spare, settings = _read(folder.spare_plan, folder), _saved_settings(folder)
+    spare, settings = _read(folder.spare_plan, folder), saved_settings(folder)
     if spare or settings:
         source = folder.spare_plan if spare else folder.config
-        log.warning("%s is missing or damaged, and is restored from %s.", folder.plan, source.name)
+        if not quiet:
+            log.warning("%s is missing or damaged, and is restored from %s.", folder.plan, source.name)
         return spare or _with_progress(PlanRecord(minutes=settings["minutes"] or 0, chosen=_counts(settings)), folder)
     if folder.plan.exists():
         with suppress(TypeError):
@@ -118,15 +132,16 @@ def _upgraded(stored: dict[str, Any], folder: RunFolder) -> PlanRecord | None:
     if "num_steps" in record.chosen:
         record.facts["recipe"] = "tuned"
     elif folder.config.exists():
-        record.minutes = 0
+        record.minutes, record.facts["recipe"] = 0, "fms_fsdp"
     return _with_progress(record, folder)
 
 
 def _with_progress(record: PlanRecord, folder: RunFolder) -> PlanRecord:
     """With what the run's other files say of its settings, and of whether it is finished."""
-    record.settings = _saved_settings(folder)
+    record.settings = saved_settings(folder)
     if record.settings:
-        record.settings |= {"minutes": record.minutes or None, "recipe": record.facts.get("recipe")}
+        recipe = record.facts.get("recipe", record.settings["recipe"])
+        record.settings |= {"minutes": record.minutes or None, "recipe": recipe}
     if folder.speculator.is_dir():
         if not record.settings:
             raise UserError(f"{folder.config} is missing or damaged. Restore it, or give another --ckpt_save_path.")
@@ -138,7 +153,7 @@ def _with_progress(record: PlanRecord, folder: RunFolder) -> PlanRecord:
     return record
 
 
-def _saved_settings(folder: RunFolder) -> dict[str, Any]:
+def saved_settings(folder: RunFolder) -> dict[str, Any]:
     with suppress(UserError):
         config = parse(TrainConfig, {"config": folder.config})
         if config.num_steps and config.global_batch_size:

@@ -3,9 +3,10 @@
 import fcntl
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fms_fsdp.checkpoint.keeper import has_checkpoints
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.settings.train_settings import TrainConfig
@@ -19,6 +20,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.plan = path / "plan.json"
         self.spare_plan = path / ".plan.json"
+        self.failed = path / ".failed"  # the last launch ended in an error that other settings may cure
         self.metrics = path / "metrics.jsonl"
         self.corpus = path / "corpus"  # written by the model
         self.prepared = path / "prepared"  # the user's data as shards
@@ -32,8 +34,25 @@ class RunFolder:
 
     @classmethod
     def of(cls, config: TrainConfig) -> "RunFolder":
-        default = "runs/" + "-".join(filter(None, [Path(str(config.model_path)).name, config.family, config.engine]))
+        drafter = f"from-{Path(config.init_from).resolve().name}" if config.init_from else config.family
+        default = "runs/" + "-".join(filter(None, [Path(str(config.model_path)).name, drafter, config.engine]))
         return cls(Path(config.ckpt_save_path or default).expanduser())
+
+    def has_text(self) -> bool:
+        return any(self.corpus.rglob("*.arrow")) or any(self.traces.rglob("*.arrow"))
+
+    def has_weights(self, run_id: str) -> bool:
+        return self.speculator.exists() or has_checkpoints(self.checkpoints, run_id)
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """A file of its own, since any rank may be the one that fails."""
+        try:
+            yield
+        except (UserError, RuntimeError, MemoryError):
+            with suppress(OSError):
+                self.failed.touch()
+            raise
 
     @contextmanager
     def claimed(self, world: World) -> Iterator[None]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 import torch
 
 from fms_fsdp.base.description import BaseDescription
+from fms_fsdp.base.fingerprint import model_fingerprint
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.checkpoint.format import Checkpoint
 from fms_fsdp.checkpoint.keeper import Checkpoints
@@ -34,6 +35,7 @@ from speculator.training.training_data import TrainingData
 
 log = logging.getLogger(__name__)
 CHECKPOINTS = 10
+MODEL = "the model (a hash of its weights)"
 
 
 def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: Plan, folder: RunFolder) -> Speculator:
@@ -45,14 +47,12 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     _check_same_run(plan, base, start)
     data = TrainingData(base, runner, world, tuple({FINAL, *start.taps}), plan, folder)
     written, trained = _written_speculator(plan, folder), plan.record.trained
-    if trained and plan.record.finished and (plan.config.num_steps or 0) <= trained.step:
-        plan.check_nothing_new_is_asked()
-        if written:
-            if plan.config.data_path or plan.config.use_dummy_dataset or "corpus_tokens" not in plan.record.facts:
-                _open_corpus(data)  # to check that it is the same. The model's own corpus may have been deleted.
-            plan.save()
-            log.info("This run is finished, at step %d. More --minutes or --num_steps extend it.", trained.step)
-            return written
+    if written and trained and plan.record.finished and (plan.config.num_steps or 0) <= trained.step:
+        if plan.config.data_path or plan.config.use_dummy_dataset or "corpus_tokens" not in plan.record.facts:
+            _open_corpus(data)  # to check that it is the same. The model's own corpus may have been deleted.
+        plan.save()
+        log.info("This run is finished, at step %d. More --minutes or --num_steps extend it.", trained.step)
+        return written
 
     checkpoints = Checkpoints(folder.checkpoints, plan.run_id, plan.config.keep_checkpoints, world)
     start, position, state = _where_to_go_on(start, checkpoints.newest(), written, plan)
@@ -88,11 +88,13 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
         config.num_steps,
         min(config.stage2_start_step, config.num_steps),
     )
-    speculator = Speculator.trained_on(base, drafter)
+    speculator = Speculator.trained_on(base, drafter, config.tokenizer_path)
     description = {"speculator": speculator.describe()}
-    Loop(trainer, sources, config, held_out, folder, plan.run_id, checkpoints, description, plan.start.step).run(
-        position
-    )
+    loop = Loop(trainer, sources, config, held_out, folder, plan.run_id, checkpoints, description, plan.start.step)
+    if world.leader:
+        folder.failed.unlink(missing_ok=True)
+    with folder.noting_failure():
+        loop.run(position)
 
     speculator = replace(speculator, drafter=_unsharded(drafter, within("drafter.", trainer.replica.weights())))
     if world.leader:
@@ -105,10 +107,14 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
 
 
 def _check_same_run(plan: Plan, base: BaseDescription, start: Start) -> None:
-    chat = chat_options(base.tokenizer)
+    chat, recorded, world = chat_options(base.tokenizer), plan.record.facts.get(MODEL), plan.world
+    # Earlier releases hashed unused weight files too, and such a run's stored states bear that hash.
+    is_other = world.leader and recorded not in (None, base.fingerprint)
+    if world.from_leader(is_other and recorded == model_fingerprint(base.name, every_file=True)):
+        base.fingerprint = str(recorded)
     plan.check_matches(
         {
-            "the model (a hash of its weights)": base.fingerprint,
+            MODEL: base.fingerprint,
             "the source of the data": "--data_path" if plan.config.data_path else "the model",
             "chat_template": digest(chat.template) if chat.template else "the model's own",
             "chat_template_kwargs": chat.kwargs,
@@ -116,7 +122,7 @@ def _check_same_run(plan: Plan, base: BaseDescription, start: Start) -> None:
         }
     )
     # Until there are weights the drafter may still change, as when the first try ran out of memory.
-    plan.check_matches({**asdict(start.shape), "optimizer": plan.config.optimizer}, binding=plan.has_weights)
+    plan.check_matches(asdict(start.shape), binding=plan.has_weights)
 
 
 def _open_corpus(data: TrainingData) -> Corpus | None:

@@ -1,36 +1,23 @@
 """The values chosen for the settings that the user left unset. They are saved, so that a resume follows them."""
 
-import json
 import logging
 from dataclasses import replace
 from typing import Any
 
-from fms_fsdp.checkpoint.keeper import has_checkpoints
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.options import fields
 from speculator.settings.resolved import Resolved
 from speculator.settings.train_settings import MINUTES, TrainConfig
-from speculator.storage.plan_file import Extension, PlanRecord, Position, read_plan, write_plan
+from speculator.storage.plan_file import ASKED, Extension, PlanRecord, Position, read_plan, saved_settings, write_plan
 from speculator.storage.run_folder import RunFolder
 from speculator.training.recipes import fill, recipe_values, with_answer_length, with_defaults
+from speculator.training.resume import OF_THE_TEXT, as_stored, bound_names, changes, kept
 
 log = logging.getLogger(__name__)
 DATA = "the data (a hash of it and its mixture)"
 STEP_COUNTS = "num_steps", "stage2_start_step"
 # An extension chooses these anew.
 COUNTS = *STEP_COUNTS, "corpus_tokens", "replay_tokens", "report_interval", "checkpoint_interval"
-# The first two describe one launch, and the next may have other ranks. The plan holds the others apart.
-NOT_CHOSEN = "sharding_strategy", "tp_size", "minutes", "recipe"
-STORED_SHARDS_DEPEND_ON = "corpus_tokens", "corpus_int8", "replay_tokens", "answer_length", "generation_batch_size"
-# Apart from the model, the data and the drafter's shape, which every resume checks.
-DECIDE_THE_WEIGHTS = (
-    *("num_steps", "stage2_start_step", "stage2_share", "corpus_tokens", "answer_length", "replay_tokens"),
-    *("seq_length", "global_batch_size", "stage2_batch_size", "stage2_prompt_length", "stage2_seq_length"),
-    *("validation_share", "learning_rate", "grad_clip_thresh", "loss", "teacher_temperature", "depth_decay", "seed"),
-    *("batch_size", "generation_batch_size", "answer_temperature", "param_dtype", "mixed_precision", "init_from"),
-    "corpus_int8",
-)
 
 
 class Plan:
@@ -39,13 +26,19 @@ class Plan:
     def __init__(self, given: TrainConfig, folder: RunFolder, world: World, reasons: bool = False) -> None:
         self.folder, self.world, self._reasons = folder, world, reasons
         record = world.from_leader(read_plan(folder))  # every rank reads it, so that a refusal is everyone's
-        self.has_weights = world.any(folder.speculator.exists() or has_checkpoints(folder.checkpoints, record.run_id))
-        if not world.any(self.has_weights or any(folder.corpus.glob("*.arrow")) or any(folder.traces.glob("*.arrow"))):
+        self.has_weights = world.any(folder.has_weights(record.run_id))
+        if not world.any(self.has_weights or folder.has_text()):
             record = PlanRecord(record.run_id)  # nothing has been made by the earlier plan
         self.record = record
 
         given = self._without_own_counts(given)
+        in_force = record.chosen | (
+            record.settings or world.from_leader(saved_settings(folder) if self.has_weights else {})
+        )
+        extensions = len(record.extensions)
         given = self._extend_if_asked(given) if record.finished else self._within_the_plan(given)
+        has_more_steps = (given.num_steps or 0) > (in_force.get("num_steps") or 0)
+        self._check_settings(given, in_force, extending=has_more_steps or len(record.extensions) > extensions)
         if given.minutes and given.num_steps:
             log.warning("--minutes has no effect with --num_steps. Give --num_steps=none for a time budget.")
         if given.stage2_share is not None and given.stage2_start_step is not None:
@@ -101,15 +94,21 @@ class Plan:
         log.info("Extending the run, which finished at step %d.", done)
         return given
 
+    def _check_settings(self, given: TrainConfig, in_force: dict[str, Any], extending: bool) -> None:
+        record = self.record
+        changed = changes(given, record.facts.get(ASKED, {}), in_force)
+        failed = self.world.any(self.folder.failed.exists()) and not record.finished
+        bound = bound_names(given, self.has_weights, extending, failed)
+        self._refuse({f"--{name}": values for name, values in changed.items() if name in bound})
+        if changed and not self.has_weights:  # our other choices may have followed from the old values
+            record.chosen = {name: value for name, value in record.chosen.items() if name in OF_THE_TEXT}
+            record.settings = {}
+        record.facts[ASKED] = kept(given)
+
     def _with_earlier_choices(self, given: TrainConfig) -> Resolved:
         record, world = self.record, self.world
-        if given.recipe not in (None, record.facts.get("recipe")) and not self.has_weights:
-            record.chosen = {name: value for name, value in record.chosen.items() if name in STORED_SHARDS_DEPEND_ON}
-            record.settings = {}
-            record.facts.pop("recipe", None)
         counts = {name: record.settings.get(name) for name in STEP_COUNTS}
-        bound = {name: record.facts.get(name) for name in ("recipe", "corpus_tokens")}
-        config = fill(fill(given, **counts, **bound), **record.chosen)
+        config = fill(fill(given, **counts, corpus_tokens=record.facts.get("corpus_tokens")), **record.chosen)
         if config.recipe is None and (values := recipe_values(config)):
             log.info(
                 "With --num_steps, unset flags take fms-fsdp's values (%s). --recipe=tuned takes ours instead.",
@@ -119,9 +118,7 @@ class Plan:
             record.minutes = record.minutes or given.minutes or MINUTES
         config = replace(config, minutes=record.minutes or None)
         config = with_answer_length(config, world.device.type, self._reasons)
-        resolved = with_defaults(config, world.device.type, world.size, world.ranks_per_node)
-        self.check_matches({"recipe": resolved.recipe})
-        return resolved
+        return with_defaults(config, world.device.type, world.size, world.ranks_per_node)
 
     @property
     def run_id(self) -> str:
@@ -157,7 +154,7 @@ class Plan:
     def resolve(self, **values: Any) -> Resolved:
         """Take the leader's values for settings that are still unset, and save the plan."""
         self.config = fill(self.config, **self.world.from_leader(values))
-        unset = (f.name for f in fields(self.given) if getattr(self.given, f.name) is None and f.name not in NOT_CHOSEN)
+        unset = (name for name, value in kept(self.given).items() if value is None and name != "minutes")
         self.record.chosen |= {name: value for name in unset if (value := getattr(self.config, name)) is not None}
         self.save()
         return self.config
@@ -168,27 +165,15 @@ class Plan:
 
     def check_matches(self, facts: dict[str, Any], binding: bool = True) -> None:
         """Record what this run is of. If an earlier start recorded otherwise, and that binds, refuse to go on."""
-        if binding and (differing := _differences(self.record.facts, facts)):
+        recorded, facts = self.record.facts, as_stored(facts)
+        if binding:
+            self._refuse({name: (recorded[name], x) for name, x in facts.items() if recorded.get(name, x) != x})
+        self.record.facts |= facts
+
+    def _refuse(self, changed: dict[str, tuple[Any, Any]]) -> None:
+        if changed:
+            differing = "; ".join(f"{name} was {old}, and is now {new}" for name, (old, new) in changed.items())
             raise UserError(
                 f"Cannot resume the run in {self.folder.path}: {differing}. Restore the earlier settings, or start a "
                 "new run with another --ckpt_save_path."
             )
-        self.record.facts |= _as_stored(facts)
-
-    def check_nothing_new_is_asked(self) -> None:
-        """Of a finished run: a setting that would have given other weights can no longer be obeyed."""
-        asked = {name: value for name in DECIDE_THE_WEIGHTS if (value := getattr(self.given, name)) is not None}
-        if differing := _differences(self.record.settings, asked):
-            raise UserError(
-                f"The run in {self.folder.path} is finished, and {differing}. Restore the earlier settings, extend the "
-                "run with more --minutes or --num_steps, or start a new one with another --ckpt_save_path."
-            )
-
-
-def _differences(recorded: dict[str, Any], values: dict[str, Any]) -> str:
-    changed = {name: value for name, value in _as_stored(values).items() if recorded.get(name, value) != value}
-    return "; ".join(f"{name} was {recorded[name]}, and is now {value}" for name, value in changed.items())
-
-
-def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(values))  # which makes lists of tuples
