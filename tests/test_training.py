@@ -67,7 +67,7 @@ def test_a_resume_of_something_else_is_refused(train, finished_run, tmp_path, re
     run = shutil.copytree(finished_run, tmp_path / "run")
     assert "width was 32, and is now 48" in refusal(train, run, speculator_width=48)
     assert "the model" in refusal(train, run, model_path=save_tiny(tmp_path / "other", seed=1))
-    assert "the data" in refusal(train, run, use_dummy_dataset=True)
+    assert "--use_dummy_dataset was False" in refusal(train, run, use_dummy_dataset=True)
     assert "the source of the data" in refusal(train, run, data_path=finished_run / "corpus")
 
 
