@@ -1,6 +1,7 @@
 """`speculator prepare`: turn the user's data into shards, or show what they would hold."""
 
 import sys
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from fms_fsdp.base.pretrained import load_config
 from fms_fsdp.data.chunks import preview
 from fms_fsdp.data.data_options import DataOptions
 from fms_fsdp.data.delimiters import Delimiters
-from fms_fsdp.data.dialogues import Answering
+from fms_fsdp.data.dialogues import Answerer, Answering
 from fms_fsdp.data.encoding import Encoder
 from fms_fsdp.data.preparation import prepare as prepare_shards
 from fms_fsdp.data.preparation import source_records
@@ -17,8 +18,9 @@ from fms_fsdp.data.summary import marked
 from fms_fsdp.data.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World, join_world
-from speculator.commands.opening import open_base, open_tokenizer
+from speculator.commands.opening import describe_base, open_base, open_tokenizer
 from speculator.commands.runners import choose_runner, open_server
+from speculator.server.completions import Server
 from speculator.settings.prepare_settings import PrepareConfig
 from speculator.training.answerer import answerer
 from speculator.training.corpus_prompts import REASONING_FACTOR
@@ -37,14 +39,13 @@ def prepare(config: PrepareConfig) -> None:
         if config.show:
             report = _show(config, config.show, tokenizer, context_length)
         else:
-            runner = choose_runner(config, server, lambda: open_base(config, world), world)
             summary = prepare_shards(
                 config.input,
                 Path(str(config.output)).expanduser(),
                 tokenizer,
                 col_name=config.col_name,
                 regenerate=config.regenerate,
-                answer=answerer(runner, context_length, length, config.seed),
+                answer=_answerer(config, server, world, context_length, length),
                 answerer_identity=f"{name} {model_version(name)} {length} {config.seed}",
                 context_length=context_length,
                 world=world,
@@ -52,6 +53,19 @@ def prepare(config: PrepareConfig) -> None:
             report = str(summary)
         if world.leader:
             print(report)
+
+
+def _answerer(config: PrepareConfig, server: Server | None, world: World, context_length: int, length: int) -> Answerer:
+    """No weights are read until a prompt needs an answer. With a server they only show that it has this model."""
+    load = partial(open_base, config, world)
+
+    @cache
+    def checked() -> Answerer:
+        if server:
+            choose_runner(config, server, load, world, describe_base(config, world)).check(())
+        return answerer(choose_runner(config, server, load, world), context_length, length, config.seed)
+
+    return lambda prompts, first: checked()(prompts, first)
 
 
 def _show(config: PrepareConfig, count: int, tokenizer: Any, context_length: int) -> str:

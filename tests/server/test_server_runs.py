@@ -13,9 +13,11 @@ from conftest import SMALL_RUN
 from safetensors.torch import load_file, save_file
 from serving import BRIEF, extracting, flags, stored_tokens
 from stand_in import Reply, StandIn
+from tiny import save_tiny
 
 from speculator.cli import main
 from speculator.server.connection import KEY_VARIABLE
+from speculator.server.server_runner import CHECK_PROMPTS
 
 SHAPE = {"speculator_width": SMALL_RUN["speculator_width"], "num_steps": 1}
 
@@ -137,16 +139,30 @@ def test_two_ranks_write_the_corpus_of_one_and_keep_it_when_they_resume(tiny_fol
     assert together == pytest.approx([line["loss"] for line in alone], rel=1e-3)
 
 
-def test_prepare_stores_the_very_tokens_that_the_server_answered(tiny_folder, without_blocks, tmp_path):
+def test_prepare_stores_the_very_tokens_that_the_server_answered(tiny_folder, tmp_path):
     chats = [[{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "Old"}] for n in range(3)]
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     with StandIn("serve", tiny_folder) as server:
         exchanges = []
         server.after = lambda reply: exchanges.append(reply["choices"][0])
-        given = flags(model_path=without_blocks, input=tmp_path / "chats.jsonl", output=tmp_path / "out", device="cpu")
+        given = flags(model_path=tiny_folder, input=tmp_path / "chats.jsonl", output=tmp_path / "out", device="cpu")
         main(["prepare", *given, *flags(server=server.url, regenerate=True, answer_length=9)])
-    answered = [choice["prompt_token_ids"] + choice["token_ids"] for choice in exchanges[1:]]
+    answered = [choice["prompt_token_ids"] + choice["token_ids"] for choice in exchanges[1 + len(CHECK_PROMPTS) :]]
     assert len(answered) == 3 and sorted(stored_tokens(tmp_path / "out")) == sorted(answered)
+
+
+def test_prepare_refuses_a_server_of_other_weights(tiny_folder, without_blocks, refusal, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Q\n")
+    other = save_tiny(tmp_path / "other", seed=1)
+    given = ["prepare", *flags(input=tmp_path / "prompts.txt", output=tmp_path / "out", device="cpu", answer_length=4)]
+    with StandIn("serve", other) as server:
+        assert "greedy tokens" in refusal(main, [*given, *flags(model_path=tiny_folder, server=server.url)])
+    with extracting(other, tmp_path / "states", **SHAPE) as server:
+        assert "greedy tokens" in refusal(main, [*given, *flags(model_path=without_blocks, server=server.url)])
+    assert not list(tmp_path.glob("out/**/*.arrow"))
+    with extracting(tiny_folder, tmp_path / "states", **SHAPE) as server:
+        main([*given, *flags(model_path=without_blocks, server=server.url)])
+    assert len(stored_tokens(tmp_path / "out")) == 1
 
 
 def test_a_servers_flags_need_a_server(train, refusal, tmp_path):
