@@ -1,5 +1,6 @@
 """Requests and responses, as servers, gateways and batch jobs store them."""
 
+import re
 from typing import Any
 
 from fms_fsdp.data.chat_streams import whole_response
@@ -15,7 +16,10 @@ _BODIES = ("body", "inputbodyjson", "outputbodyjson")
 NESTED = ("model_parameters", "extra_body")
 TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort")
 # With these the server's prompt is not what the template makes of the logged messages.
-_UNSUPPORTED = ("previous_response_id", "continue_final_message", "chat_template", "truncate_prompt_tokens")
+_UNSUPPORTED = {"previous_response_id", "continue_final_message", "chat_template", "truncate_prompt_tokens"}
+_UNSUPPORTED |= {"echo", "prompt_embeds", "session_params"}
+# The same, but in a data set these names hold other things.
+_UNSUPPORTED_IN_A_REQUEST = {"input_ids", "conversation"}
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 # These say how to sample, or describe the call. They change no token of its prompt.
 HARMLESS = frozenset(
@@ -23,7 +27,9 @@ HARMLESS = frozenset(
     timings timestamp category stream stream_options n seed stop stop_sequences max_tokens max_completion_tokens
     max_output_tokens temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias
     logprobs top_logprobs parallel_tool_calls add_generation_prompt rejected rejected_response non_preferred_output
-    non_preferred_completion anthropic_version""".split()  # noqa: SIM905
+    non_preferred_completion anthropic_version request_id rid session_id priority cache_salt cache_prompt min_tokens
+    length_penalty repeat_penalty n_predict stop_token_ids skip_special_tokens include_reasoning separate_reasoning
+    stream_reasoning prompt_logprobs return_token_ids thinking_token_budget""".split()  # noqa: SIM905
 )
 _RESULT_FIELDS = {"id", "custom_id", "response", "result", "error"}
 _DEEPEST_BODY = 4
@@ -38,6 +44,8 @@ def as_request(value: Any, name: str) -> dict[str, Any] | None:
     request = as_fields(value)
     if isinstance(body := unquoted(first(request, *_BODIES)), dict):
         request = as_fields(body)
+    if request.keys() & {"messages", "input"} and (fields := request.keys() & _UNSUPPORTED_IN_A_REQUEST):
+        raise BadRow(f"sets {min(fields)}, so its prompt cannot be made from its messages")
     if "messages" in request:
         return request
     if name == "input":  # which, beside an instruction, may hold any JSON
@@ -75,28 +83,56 @@ def check_supported(request: dict[str, Any]) -> None:
             raise BadRow(f"sets {name}, so its prompt cannot be made from its messages")
 
 
-def template_kwargs(request: dict[str, Any]) -> dict[str, Any]:
+def is_from_sglang(response: Any) -> bool:
+    """Where engines make different prompts of a request we follow vLLM, unless a field of SGLang's own shows."""
+    return bool(re.search(r"""['"]matched_stop['"]:""", str(response)))
+
+
+def template_kwargs(request: dict[str, Any], sglang: bool) -> dict[str, Any]:
     """The variables that a request gives the template. Fields that are taken for one are removed from it, since rows
     of other kinds hold other things under the same names."""
-    kwargs: dict[str, Any] = {}
-    documents = unquoted(request.get("documents"))
-    if isinstance(documents, list) and documents and all(isinstance(document, dict) for document in documents):
-        kwargs["documents"] = unquoted(request.pop("documents"))
-    if "reasoning_effort" in request:
-        kwargs["reasoning_effort"] = request["reasoning_effort"]
-    if isinstance(request.get("reasoning"), dict) and (effort := request.pop("reasoning").get("effort")):
-        kwargs["reasoning_effort"] = effort
-    if kwargs.get("reasoning_effort") == "none":
-        kwargs["enable_thinking"] = False
-    if isinstance(request.get("think"), bool):  # Ollama's
-        kwargs["enable_thinking"] = request.pop("think")
-    if isinstance(request.get("thinking"), dict):
-        kwargs["enable_thinking"] = request.pop("thinking").get("type") != "disabled"
     given = unquoted(request.get("chat_template_kwargs", {}))
     if not isinstance(given, dict):
         raise BadRow("has chat_template_kwargs that are not an object")
     # Parquet gives every row every key that any row has.
-    return kwargs | {name: value for name, value in given.items() if value is not None}
+    kwargs = {name: value for name, value in given.items() if value is not None}
+    documents = unquoted(request.get("documents"))
+    if isinstance(documents, list) and documents and all(isinstance(document, dict) for document in documents):
+        kwargs["documents"] = unquoted(request.pop("documents"))
+    effort, thinks = _reasoning(request)
+    if effort is not None and not (sglang and "reasoning_effort" in kwargs):
+        kwargs["reasoning_effort"] = effort
+    if thinks is not None:
+        kwargs.setdefault("enable_thinking", thinks)
+        if sglang:
+            kwargs = {"thinking": thinks, "low_effort": kwargs.get("reasoning_effort") == "low"} | kwargs
+    return kwargs
+
+
+def _reasoning(request: dict[str, Any]) -> tuple[Any, bool | None]:
+    """The effort that a request asks for, and whether the model is to think. None for what it leaves open."""
+    reasoning, thinking, output = (
+        as_fields(unquoted(request.pop(name))) if isinstance(unquoted(request.get(name)), dict) else {}
+        for name in ("reasoning", "thinking", "output_config")
+    )
+    # Ollama's is a switch or an effort.
+    think = request.pop("think") if request.get("think") in (True, False, "low", "medium", "high") else None
+    efforts = thinking.get("effort"), first(reasoning, "effort", "reasoning_effort"), output.get("effort")
+    effort = next((e for e in (*efforts, request.get("reasoning_effort"), think) if type(e) in (str, int, float)), None)
+    if thinking:
+        return effort, thinking.get("type") not in ("disabled", "between_tools")
+    if effort is not None:
+        return effort, effort not in ("none", "off")
+    switch = first(reasoning, "enabled", "enable") if think is None else think
+    return None, None if switch is None else not is_false(switch)
+
+
+def chosen_tools(tools: list[Any], choice: Any) -> list[Any]:
+    """SGLang shows the model only the tools that `tool_choice` lets it call."""
+    if isinstance(choice := unquoted(choice), dict):
+        name = as_fields(choice.get("function") or choice).get("name")
+        return [tool for tool in tools if tool["function"]["name"] == name]
+    return [] if choice == "none" else tools
 
 
 def read_answers(value: Any, unread: set[str], depth: int = 0) -> list[list[Message]]:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from fms_fsdp.data.dialogues import BATCH_SIZE, Answering, Dialogue
-from fms_fsdp.data.encoding import Encoder
-from fms_fsdp.data.examples import BadRow, Chat, Example, Ids, Text
+from fms_fsdp.data.encoding import Encoder, check_embedded
+from fms_fsdp.data.examples import BadRow, Chat, Example, Ids, Rendering, Text
 from fms_fsdp.data.shards import Document
 from fms_fsdp.data.sources import Record
 from fms_fsdp.data.summary import Summary, marked, tally
-from fms_fsdp.data.template import Rendering, Template
 
 T = TypeVar("T")
 CHUNK_ROWS = 16_384
@@ -62,7 +61,7 @@ def convert(chunk: Chunk, answering: Answering) -> tuple[list[Document], Summary
     summary.skips.rows = len(chunk.records)
     summary.empty = sum(not record.examples and not record.fault for record in chunk.records)
     batches = _batches(chunk.records, lambda record: sum(map(_size, record.examples)))
-    made = [own for batch in batches for own in _encode(batch, answering.encoder, summary)]
+    made = [own for batch in batches for own in _encode(batch, answering, summary)]
     dialogues = [
         Dialogue(record.where, example, own)
         for record, own in made
@@ -71,21 +70,37 @@ def convert(chunk: Chunk, answering: Answering) -> tuple[list[Document], Summary
     ]
     answering.complete(dialogues, chunk.number * BATCH_SIZE, summary)
 
-    whole, limit = [document for _, own in made for document in own], answering.context_length
-    documents = [
-        {name: values[start : start + limit] for name, values in document.items()}
-        for document in whole
-        for start in range(0, len(document["tokens"]), limit)
-        if "mask" not in document or len(document["mask"]) <= limit or document["mask"][start : start + limit].any()
-    ]
-    summary.empty += sum(not len(document["tokens"]) for document in whole)
-    summary.split = sum(len(document["tokens"]) > limit for document in whole)
+    documents = [document for _, own in made for document in _within(answering.context_length, own, summary)]
     summary.documents = len(documents)
     summary.tokens = sum(len(document["tokens"]) for document in documents)
-    summary.trained_tokens = sum(int(d["mask"].sum()) if "mask" in d else len(d["tokens"]) for d in documents)
+    summary.trained_tokens = _targets(documents)
     if documents:
         summary.sample = marked(documents[0], answering.encoder.tokenizer)
     return documents, summary
+
+
+def _within(context_length: int, documents: list[Document], summary: Summary) -> list[Document]:
+    """What the model can read of one example. Running text is split. A chat ends with its last target that fits, since
+    a later piece would be trained without its prompt."""
+    if all(0 < len(document["tokens"]) <= context_length for document in documents):
+        return documents
+    tokens = documents[0]["tokens"]
+    if "mask" not in documents[0] or documents[0]["mask"].all():
+        summary.empty += not len(tokens)
+        summary.split += bool(len(tokens))
+        return [{"tokens": tokens[start : start + context_length]} for start in range(0, len(tokens), context_length)]
+    kept = [
+        {name: values[: targets[-1] + 1] for name, values in document.items()}
+        for document in documents
+        if len(targets := document["mask"][:context_length].nonzero()[0])
+    ]
+    summary.past_context += not kept
+    summary.truncated += bool(kept) and _targets(kept) < _targets(documents)
+    return kept
+
+
+def _targets(documents: list[Document]) -> int:
+    return sum(int(document["mask"].sum()) if "mask" in document else len(document["tokens"]) for document in documents)
 
 
 def preview(records: Iterable[Record], answering: Answering, count: int) -> tuple[list[Document], Summary]:
@@ -109,9 +124,9 @@ def _batches(items: list[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
             start, size = stop, 0
 
 
-def _encode(records: list[Record], encoder: Encoder, summary: Summary) -> list[tuple[Record, list[Document]]]:
+def _encode(records: list[Record], answering: Answering, summary: Summary) -> list[tuple[Record, list[Document]]]:
     """Each usable record with the documents of what it already holds."""
-    made, texts, renderings = [], [], []
+    encoder, made, texts, renderings = answering.encoder, [], [], []
     for record in records:
         own: list[Document] = []
         try:
@@ -120,10 +135,12 @@ def _encode(records: list[Record], encoder: Encoder, summary: Summary) -> list[t
             for example in record.examples:
                 if isinstance(example, Ids):
                     own.append(encoder.ids(example))
-                elif isinstance(example, Text):
-                    texts.append((own, example.text))
+                elif isinstance(example, Chat):
+                    renderings += [(own, rendering) for rendering in _render(example, answering, summary)]
+                elif encoder.template.is_rendered(example.text):
+                    renderings.append((own, encoder.template.answers_in(example.text)))
                 else:
-                    renderings += [(own, rendering) for rendering in _render(example, encoder.template, summary)]
+                    texts.append((own, example.text))
         except BadRow as fault:
             summary.skips.skip(record.where, fault)
         else:
@@ -131,14 +148,27 @@ def _encode(records: list[Record], encoder: Encoder, summary: Summary) -> list[t
     for (own, _), document in zip(texts, encoder.texts([text for _, text in texts])):
         own.append(document)
     for batch in _batches(renderings, lambda pair: len(pair[1].text)):
-        for (own, _), documents in zip(batch, encoder.chats([rendering for _, rendering in batch])):
+        for (own, _), documents in zip(
+            batch, encoder.chats([rendering for _, rendering in batch], answering.context_length)
+        ):
             own += documents
-    return made
+    return [(record, own) for record, own in made if _is_embedded(record, own, encoder, summary)]
 
 
-def _render(chat: Chat, template: Template, summary: Summary) -> list[Rendering]:
+def _is_embedded(record: Record, documents: list[Document], encoder: Encoder, summary: Summary) -> bool:
+    try:
+        for document in documents:
+            check_embedded(document["tokens"], encoder.tokenizer)
+    except BadRow as fault:
+        summary.skips.skip(record.where, fault)
+        return False
+    return True
+
+
+def _render(chat: Chat, answering: Answering, summary: Summary) -> list[Rendering]:
     """The turns that already have their answers. What is lost of the chat is counted."""
-    renderings = template.renderings(chat.before(chat.unanswered))
+    template = answering.encoder.template
+    renderings = template.renderings(chat.before(chat.unanswered), answering.context_length)
     summary.untrained += not renderings and chat.unanswered is None
     tally(summary.misfits, dict.fromkeys(template.misfits(chat), 1))
     tally(summary.unread, dict.fromkeys(sorted(chat.unread), 1))

@@ -1,6 +1,7 @@
 """The folder that `prepare` fills. Work goes on under a hidden name, and one rename makes it the `shards` folder."""
 
 import dataclasses
+import filecmp
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -18,12 +19,14 @@ from fms_fsdp.folders import check_version, discard, publish, read_json, remove_
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # Raised when the same files come to give other tokens. The first release recorded none.
-READER_VERSION = 2
+READER_VERSION = 3
 
 
 class Destination:
-    def __init__(self, folder: Path):
-        self._folder, self._shards = folder, folder / "shards"
+    def __init__(self, folder: Path, of_a_run: bool = False):
+        """A run's own folder keeps the shards of an earlier reader, since the run can resume on no others."""
+        self._of_a_run, self._outdated = of_a_run, False
+        self.folder, self._shards = folder, folder / "shards"
         self._work = folder / ".unfinished"
         self._made = self._work / "shards"
         self._lock = FileLock(folder / ".prepare.lock")
@@ -31,15 +34,15 @@ class Destination:
 
     def claim(self) -> None:
         """Waits for any other `prepare` into this folder."""
-        own = {path.name for path in self._folder.glob(".*.partial")} | {Path(self._lock.lock_file).name}
+        own = {path.name for path in self.folder.glob(".*.partial")} | {Path(self._lock.lock_file).name}
         manifest = self._shards / MANIFEST
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if {path.name for path in self._folder.iterdir()} - own and not (manifest.exists() or self._work.exists()):
-                raise UserError(f"{self._folder} holds files that `prepare` did not make. Name a new or empty folder.")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if {path.name for path in self.folder.iterdir()} - own and not (manifest.exists() or self._work.exists()):
+                raise UserError(f"{self.folder} holds files that `prepare` did not make. Name a new or empty folder.")
             self._lock.acquire()
         except OSError as error:
-            raise UserError(f"{self._folder} cannot be written to ({error.strerror}). Name another folder.") from None
+            raise UserError(f"{self.folder} cannot be written to ({error.strerror}). Name another folder.") from None
         self._manifest = _read(manifest)
         if manifest.exists() and not _is_manifest(self._manifest):
             raise UserError(f"{manifest} is damaged. Move {self._shards} away, and the data is prepared again.")
@@ -54,7 +57,7 @@ class Destination:
     def finished(self, recipe: dict[str, Any], stamp: str, earlier_settings: Collection[str]) -> Summary | None:
         """The summary of shards already made by this recipe, if they are all still there.
 
-        An earlier reader's shards stay, since a run may have to resume on them. They may have `earlier_settings`.
+        Those of an earlier reader may have `earlier_settings`.
         """
         stored = self._manifest
         if not stored or not all(map(self._is_as_written, stored["shards"])):
@@ -63,14 +66,18 @@ class Destination:
         earlier = stored.get("reader_version") != READER_VERSION
         # Which model would answer does not matter to data that needed no answers.
         ignored = {} if summary.answered else {"answerer": None}
+        if "vocab_size" not in stored["recipe"]:
+            ignored["vocab_size"] = None
         if earlier and stored["recipe"].get("settings") in earlier_settings:
             ignored["settings"] = None
         if stored["recipe"] | ignored != recipe | ignored:
             return None
+        if earlier and not self._of_a_run:
+            self._outdated = True
+            return None
         if earlier:
             log.warning(
-                "%s is from an earlier release, which read some files and chats differently. It is kept for runs that "
-                "resume on it. For a new run, prepare into another folder.",
+                "%s is from an earlier release, which read some files and chats differently. This run goes on with it.",
                 self._shards,
             )
         if stored.get("stamp") != stamp:
@@ -127,9 +134,20 @@ class Destination:
             summary=dataclasses.asdict(summary),
             shards={path.name: path.stat().st_size for path in sorted(self._made.glob("*.arrow"))},
         )
+        if self._outdated:
+            self._set_aside()
         discard(self._shards)
         publish(self._made, self._shards)
         discard(self._work)
+
+    def _set_aside(self) -> None:
+        """A run elsewhere may have begun on the shards of an earlier reader, so they stay if the new ones differ."""
+        names = sorted({path.name for folder in (self._shards, self._made) for path in folder.glob("*.arrow")})
+        if filecmp.cmpfiles(self._shards, self._made, names, shallow=False)[0] != names:
+            kept = self.folder / f".shards-{self._manifest.get('reader_version', 1)}"
+            discard(kept)
+            self._shards.rename(kept)
+            log.warning("An earlier release read this data differently. A run on its shards takes --data_path=%s", kept)
 
     def _shard(self, number: int) -> Path:
         return self._made / f"{number:07}.arrow"

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fms_fsdp.data.encoding import Encoder, add_turn
+from fms_fsdp.data.encoding import Encoder, add_turn, check_embedded
 from fms_fsdp.data.examples import BadRow, Chat
 from fms_fsdp.data.shards import Document
 from fms_fsdp.data.summary import Summary
@@ -53,6 +53,7 @@ class Answering:
             return []
         try:
             prompt = self.encoder.template.prompt(dialogue.chat.before(dialogue.chat.unanswered))
+            check_embedded(prompt, self.encoder.tokenizer)
             if len(prompt) >= self.context_length:
                 raise BadRow("leaves the model no room to answer", f"{len(prompt)} of {self.context_length} tokens")
         except BadRow as fault:

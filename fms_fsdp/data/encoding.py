@@ -3,15 +3,17 @@
 import bisect
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.delimiters import Delimiters
-from fms_fsdp.data.examples import Ids
+from fms_fsdp.data.examples import BadRow, Ids, Rendering
 from fms_fsdp.data.shards import Document
-from fms_fsdp.data.template import Rendering, Template
+from fms_fsdp.data.template import Template
 
 
 class Encoder:
@@ -31,7 +33,7 @@ class Encoder:
             documents.append(self.ids(Ids(np.array(ids[1:] if ids[:2] == [bos, bos] else ids))))
         return documents
 
-    def chats(self, renderings: Sequence[Rendering]) -> list[list[Document]]:
+    def chats(self, renderings: Sequence[Rendering], context_length: int = sys.maxsize) -> list[list[Document]]:
         """The documents of each rendering: one, unless a prompt has other tokens once an answer follows it."""
         documents: list[list[Document]] = []
         for add_special_tokens, group in itertools.groupby(renderings, lambda rendering: rendering.add_special_tokens):
@@ -40,7 +42,7 @@ class Encoder:
             for number, (rendering, ids) in enumerate(zip(alike, batch["input_ids"])):
                 mask = self._mask(rendering, ids, batch.encodings[number]) if batch.encodings else None
                 whole: dict[str, Any] = {"tokens": np.array(ids, np.int32), "mask": mask}
-                documents.append(self._turn_by_turn(rendering) if mask is None else [whole])
+                documents.append(self._turn_by_turn(rendering, context_length) if mask is None else [whole])
         return documents
 
     def _mask(self, rendering: Rendering, ids: list[int], encoding: Any) -> Any:
@@ -54,7 +56,7 @@ class Encoder:
             mask[trained] = True
         return mask
 
-    def _turn_by_turn(self, rendering: Rendering) -> list[Document]:
+    def _turn_by_turn(self, rendering: Rendering, context_length: int) -> list[Document]:
         documents: list[Document] = []
         for start, stop in rendering.spans:
             texts = [rendering.text[:start], rendering.text[:stop]]
@@ -62,12 +64,22 @@ class Encoder:
             joins = both[: len(prompt)] == prompt
             reply = both[len(prompt) :] if joins else encode_continuation(self.tokenizer, rendering.text[start:stop])
             add_turn(documents, prompt, reply)
+            if len(prompt) >= context_length:
+                break
         return documents
 
     def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> Any:
         return self.tokenizer(
             list(texts), add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
         )
+
+
+def check_embedded(tokens: np.ndarray | list[int], tokenizer: Any) -> None:
+    """Some tokenizers were given tokens, such as one for padding or for images, that their model never got."""
+    largest = int(np.max(tokens, initial=0))
+    if chat_options(tokenizer).vocab_size <= largest < len(tokenizer):
+        token = tokenizer.convert_ids_to_tokens(largest)
+        raise BadRow("has a token that the tokenizer knows and the model's embedding lacks", token)
 
 
 def add_turn(documents: list[Document], prompt: list[int], reply: list[int]) -> None:

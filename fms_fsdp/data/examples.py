@@ -37,7 +37,9 @@ class Chat:
     tools: list[Any] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
     raw: bool = False  # a text completion, which a server gives the model without its template
+    add_special_tokens: bool | None = None  # as the request says. By default, only where no template writes them
     unread: frozenset[str] = frozenset()  # the row's fields that might matter and that are not understood
+    bare: bool = field(default=False, compare=False)  # the question was a column of text, perhaps a whole prompt
 
     @property
     def opening(self) -> int:
@@ -61,6 +63,15 @@ class Chat:
         opening, middle = self.messages[: self.opening], self.messages[self.opening : -1]
         middle = [answer(None) if is_trained(m) and "tool_calls" not in m else m for m in middle]
         return replace(self, messages=[*opening, *middle, answer(None)])
+
+
+@dataclass(frozen=True, slots=True)
+class Rendering:
+    """A chat as text, and the ranges of its characters that are trained on."""
+
+    text: str
+    spans: list[tuple[int, int]]
+    add_special_tokens: bool = False
 
 
 Example = Text | Ids | Chat

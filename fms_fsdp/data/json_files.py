@@ -21,23 +21,26 @@ _CHAT_ID = re.compile("conv|chat|dialog|session|thread|tree")
 
 
 def json_lines(path: Path, col_name: str | None) -> Rows:
-    def parse(line: str) -> Any:
-        if line.rstrip() == "[":
-            raise UserError(f"{path} holds a JSON array, not a row on each line. Name it .json.")
-        row = parse_json(line)
-        if _are_rows(row, KNOWN) and not any(map(is_message, row)):
-            raise BadRow("is an array of rows, or a chat without known roles: if it is the whole file, name it .json")
-        return row
-
-    return each_line(path, parse)
+    """Each of JSON and JSON Lines often goes by the other's name."""
+    top = [line.strip() for line in _top(path)]
+    is_array = top and top[0].startswith("[") and (len(top) == 1 or top[0][-1] in "[{," or top[1][0] in ",]")
+    return _whole(path, col_name) if is_array or top[:1] == ["{"] else each_line(path, _line)
 
 
 def json_file(path: Path, col_name: str | None) -> Rows:
-    # JSON Lines often goes by the name .json.
-    if _is_json_lines(path):
-        return json_lines(path, col_name)
+    return each_line(path, _line) if _is_json_lines(path) else _whole(path, col_name)
+
+
+def _line(line: str) -> Any:
+    row = parse_json(line)
+    if _are_rows(row, KNOWN) and not any(map(is_message, row)):
+        raise BadRow("is an array of rows, or a chat without known roles: write one row on each line")
+    return row
+
+
+def _whole(path: Path, col_name: str | None) -> Rows:
     if _is_longer(path, LARGEST_JSON):
-        raise UserError(f"{path} has over {LARGEST_JSON:,} characters. Save it as JSON Lines, named .jsonl.")
+        raise UserError(f"{path} has over {LARGEST_JSON:,} characters. Save it as JSON Lines, with a row on each line.")
     with open_text(path) as file:
         text = file.read()
     check_decoded(path, text)
@@ -61,10 +64,14 @@ def _is_longer(path: Path, characters: int) -> bool:
         return any(total > characters for total in itertools.accumulate(sizes))
 
 
+def _top(path: Path) -> list[str]:
+    with open_text(path) as file:
+        return list(itertools.islice(filter(str.strip, iter(lambda: file.readline(LONGEST_LINE), "")), 2))
+
+
 def _is_json_lines(path: Path) -> bool:
     """Whether the first line is a whole value, and another follows."""
-    with open_text(path) as file:
-        top = list(itertools.islice(filter(str.strip, iter(lambda: file.readline(LONGEST_LINE), "")), 2))
+    top = _top(path)
     if len(top) < 2 or not top[0].endswith("\n"):
         return False
     try:

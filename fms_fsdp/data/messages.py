@@ -65,18 +65,19 @@ def read_transcript(text: Any) -> list[Message]:
     return turns if turns[-1]["content"].strip() else turns[:-1]
 
 
-def read_tools(value: Any) -> list[Any]:
-    """Definitions in the form that OpenAI's Chat Completions API has, and templates expect."""
+def read_tools(value: Any, in_order_sent: bool = False) -> list[Any]:
+    """Definitions as vLLM hands them to a template, which may print them whole: only these fields, in this order."""
     tools = []
-    for tool in map(unquoted, as_list(value)):
-        fields = as_fields(tool)
-        if "function" not in fields:
-            if fields.get("type", "function") not in ("function", "custom") or "name" not in fields:
-                raise BadRow("has a tool that is not a function", fields.get("type"))
-            function: dict[str, Any] = {name: fields[name] for name in ("name", "description") if name in fields}
-            tool = {"type": "function", "function": function}
-            function["parameters"] = first(fields, "parameters", "input_schema") or {}
-        tools.append(tool)
+    for tool in map(as_fields, map(unquoted, as_list(value))):
+        sent = as_fields(unquoted(tool.get("function", tool)))
+        if tool.get("type", "function") not in ("function", "custom") or "name" not in sent:
+            raise BadRow("has a tool that is not a function", tool.get("type"))
+        function = {"name": sent["name"], "description": sent.get("description")}
+        function["parameters"] = first(sent, "parameters", "input_schema")
+        function |= {name: sent[name] for name in ("strict", "defer_loading") if name in sent}
+        if in_order_sent:
+            function = {name: None for name in sent if name in function} | function
+        tools.append({"type": "function", "function": function})
     return tools
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from fms_fsdp.data.chat_batches import rows_with_results
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.chunks import Chunk, convert, make_chunks
 from fms_fsdp.data.containers import container, is_running_text
 from fms_fsdp.data.data_options import DataOptions
@@ -20,12 +21,13 @@ from fms_fsdp.data.delimiters import Delimiters
 from fms_fsdp.data.destination import Destination
 from fms_fsdp.data.dialogues import Answerer, Answering
 from fms_fsdp.data.encoding import Encoder
-from fms_fsdp.data.examples import Chat, Ids, Text
+from fms_fsdp.data.examples import BadRow, Chat, Ids, Text
 from fms_fsdp.data.files import dataset_sources
 from fms_fsdp.data.selection import check_source, holds_shards, input_files, listing
 from fms_fsdp.data.shards import DamagedFile, digest, tokenizer_identity
-from fms_fsdp.data.sources import Record, is_hub_name, read_records, source_files
+from fms_fsdp.data.sources import LONGEST_CHAT, Record, is_hub_name, read_records, source_files, training_split
 from fms_fsdp.data.summary import Summary
+from fms_fsdp.data.template import Template
 from fms_fsdp.data.text_files import TEXT_PIECE, pieces
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
@@ -66,7 +68,7 @@ def ensure_shards(
     for source, folder, is_ready in zip(sources, [output / name for name in names] or [output], ready):
         if not is_ready:
             own = dataclasses.replace(options, data_path=source)
-            summary = _prepare(own, folder, answering, regenerate, answerer_identity)
+            summary = _prepare(own, Destination(folder, of_a_run=True), answering, regenerate, answerer_identity)
             if world.leader:
                 log.info("%s: %s", source, summary)
     return dataclasses.replace(options, data_path=str(output), datasets=names, file_type="arrow")
@@ -87,22 +89,24 @@ def prepare(
     """Writes `output/shards`. All ranks call it, and all get the summary."""
     options = DataOptions(source, col_name=col_name)
     answering = Answering(answer, Encoder(tokenizer, Delimiters.of(options, tokenizer)), context_length, world)
-    return _prepare(options, output, answering, regenerate, answerer_identity)
+    return _prepare(options, Destination(output), answering, regenerate, answerer_identity)
 
 
-def _prepare(options: DataOptions, output: Path, answering: Answering, regenerate: bool, answerer: str) -> Summary:
+def _prepare(
+    options: DataOptions, destination: Destination, answering: Answering, regenerate: bool, answerer: str
+) -> Summary:
     world, source, tokenizer = answering.world, options.data_path, answering.encoder.tokenizer
     identity = tokenizer_identity(tokenizer)
-    files = functools.cache(lambda: _on_leader(world, lambda: input_files(options, output, identity)))
+    files = functools.cache(lambda: _on_leader(world, lambda: input_files(options, destination.folder, identity)))
     # A hub data set is known by its name, so that a resume needs no network and survives a new revision.
     local = [] if _on_leader(world, lambda: is_hub_name(source)) else files()
     stamp = _on_leader(world, lambda: digest(list(map(_stamp, local)) or source))
     texts = sum(is_running_text(path, options.col_name) for path in local)
     settings = [options.col_name, regenerate, answering.context_length, Delimiters.of(options, tokenizer)]
     recipe = {**identity, "settings": digest([*settings, texts]), "answerer": answerer}
+    recipe["vocab_size"] = str(min(chat_options(tokenizer).vocab_size, len(tokenizer)))
     # The first release took more text files for lists of prompts, by their names.
     earlier_settings = {digest([*settings, count]) for count in range(texts + 1)}
-    destination = Destination(output)
 
     def finished(checksum: str | None) -> Summary | None:
         return _on_leader(world, lambda: destination.finished(recipe | {"source": checksum}, stamp, earlier_settings))
@@ -116,10 +120,12 @@ def _prepare(options: DataOptions, output: Path, answering: Answering, regenerat
         recipe["source"] = _on_leader(world, lambda: digest(list(map(_checksum, paths))))
         if reused := finished(recipe["source"]):
             return reused
+        paths = training_split(paths, source)
         if world.leader and len(local) > 1:
-            log.info("Reading %s", listing(local))
+            log.info("Reading %s", listing(paths))
         done = _on_leader(world, lambda: destination.resume(recipe))
-        summary = Summary(text_files=texts)
+        summary = Summary(other_splits=len(files()) - len(paths))
+        summary.text_files = sum(is_running_text(path, options.col_name) for path in paths)
         for number in sorted(done):
             summary.add(done[number])
         chunks = make_chunks(file_records(paths, tokenizer, options.col_name, regenerate))
@@ -135,7 +141,9 @@ def _prepare(options: DataOptions, output: Path, answering: Answering, regenerat
                     summary.skips.check(source)
         summary.skips.check(source)
         if not summary.trained_tokens:
-            raise UserError(f"{source} has no row with anything to train on. Check the file, and --col_name.")
+            raise UserError(
+                f"{source} has no row with anything to train on. Check the file, and --col_name.\n{summary.notes()}"
+            )
         _on_leader(world, lambda: destination.publish(recipe, stamp, summary))
         return summary
     finally:
@@ -156,11 +164,11 @@ def _deal(chunks: Iterator[Chunk], world: World) -> Iterator[Chunk]:
 
 def source_records(source: str, tokenizer: Any, col_name: str | None, regenerate: bool) -> Iterator[Record]:
     """The records that `prepare` would convert. Nothing is written."""
-    return file_records(source_files(source), tokenizer, col_name, regenerate)
+    return file_records(training_split(source_files(source), source), tokenizer, col_name, regenerate)
 
 
 def file_records(files: list[Path], tokenizer: Any, col_name: str | None, regenerate: bool) -> Iterator[Record]:
-    vocab_size = len(tokenizer)
+    vocab_size, template = len(tokenizer), Template(tokenizer)
     for path, rows in rows_with_results(files, col_name):
         # Asking for new answers to a named column of text can only mean that it holds prompts.
         for record in read_records(path, col_name, text_is_prompt=regenerate and bool(col_name), rows=rows):
@@ -174,10 +182,25 @@ def file_records(files: list[Path], tokenizer: Any, col_name: str | None, regene
                 examples = [e.without_answers() if isinstance(e, Chat) else e for e in record.examples]
                 record = dataclasses.replace(record, examples=examples)
             match record.examples:
+                case [Text(text)] if template.is_rendered(text):
+                    yield _rendered_chat(record, len(text), is_running_text(path, col_name), regenerate)
                 case [Text(text)] if len(text) > TEXT_PIECE:
                     yield from (dataclasses.replace(record, examples=[Text(piece)]) for piece in pieces(text))
                 case _:
                     yield record
+
+
+def _rendered_chat(record: Record, length: int, in_text_file: bool, regenerate: bool) -> Record:
+    """A text that has been through the chat template stays whole, if it can be used at all."""
+    if in_text_file or regenerate:
+        why = "a text file does not say where each ends" if in_text_file else "--regenerate needs their messages"
+        raise UserError(
+            f"{record.where}, holds chats that have been through the chat template, and {why}. "
+            "Give each chat as a row with `messages`."
+        )
+    if length > LONGEST_CHAT:
+        return Record(record.path, record.place, fault=BadRow(f"is a chat of over {LONGEST_CHAT:,} characters"))
+    return record
 
 
 def _link(output: Path, sources: dict[str, str | None]) -> None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fms_fsdp.data.containers import TEXT_SUFFIXES, container
+from fms_fsdp.data.encoding import check_embedded
 from fms_fsdp.data.examples import BadRow, Chat, Example, Ids, Text
 from fms_fsdp.data.skips import Skips
-from fms_fsdp.data.sources import read_records, source_files
+from fms_fsdp.data.sources import read_records, source_files, training_split
 from fms_fsdp.data.template import Template
 from fms_fsdp.data.values import as_text
 from fms_fsdp.errors import UserError
@@ -33,12 +34,15 @@ class Prompt:
         return self.content.messages[-1]["content"] if isinstance(self.content, Chat) else str(list(self.content))
 
     def tokens(self, tokenizer: Any, raw: bool = False) -> list[int]:
-        if not isinstance(self.content, Chat):
-            if not all(0 <= token < len(tokenizer) for token in self.content):
-                raise UserError(f"The prompt {self.text[:80]} has ids outside the vocabulary. Give it as text instead.")
-            return list(self.content)
         try:
-            return tokenizer.encode(as_text(self.text)) if raw else Template(tokenizer).prompt(self.content)
+            if isinstance(self.content, Chat):
+                tokens = tokenizer.encode(as_text(self.text)) if raw else Template(tokenizer).prompt(self.content)
+            elif all(0 <= token < len(tokenizer) for token in self.content):
+                tokens = list(self.content)
+            else:
+                raise UserError(f"The prompt {self.text[:80]} has ids outside the vocabulary. Give it as text instead.")
+            check_embedded(tokens, tokenizer)
+            return tokens
         except BadRow as fault:
             raise UserError(f"The prompt {self.text[:80]!r} {fault}. Correct or remove it.") from None
 
@@ -55,7 +59,7 @@ def read_prompts(source: str, col_name: str | None = None, limit: int | None = N
 
 
 def _prompts(source: str, col_name: str | None, skips: Skips) -> Iterator[Prompt]:
-    for path in source_files(source):
+    for path in training_split(source_files(source), source):
         column = col_name or ("prompt" if container(path) in TEXT_SUFFIXES else None)
         for record in read_records(path, column, text_is_prompt=True):
             skips.rows += 1

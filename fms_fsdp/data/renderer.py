@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,8 @@ class Renderer:
         self.source = "" if self.plain else str(tokenizer.chat_template)
         # Repairs change a chat. Forms only change how its messages are handed to the template.
         self._repairs: list[Repair] = []
-        self._forms: list[Repair] = [_developer_role] if "developer" in self.source else []
+        self._forms: list[Repair] = []
+        self._developer = _developer_role if re.search("['\"]developer['\"]", self.source) else _developer_as_system
         # What stands for no definitions. An empty list still chooses the template for tools, and some loop over it.
         self._no_tools: list[Any] | None = [] if has_tools else None
         if not self.probe(USER, cue=True) and self.probe(USER, cue=True, tools=[]):
@@ -69,7 +71,7 @@ class Renderer:
 
     def render(self, messages: list[Message], tools: list[Any] | None, cue: bool = False, **variables: Any) -> str:
         """Repaired messages as text. With `cue`, the template adds what makes the model answer."""
-        for form in self._forms:
+        for form in self._developer, *self._forms:
             messages = form(messages)
         try:
             text = self._tokenizer.apply_chat_template(
@@ -129,8 +131,15 @@ def _with_every_reasoning_field(message: Message) -> Message:
 
 
 def _developer_role(messages: list[Message]) -> list[Message]:
-    """Servers make a system message of the developer's, unless the template knows that role."""
     return [m | {"role": "developer"} if "developer" in m else m for m in messages]
+
+
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    """For a template that lacks the role, vLLM joins the developer's messages and the system's, and puts them first."""
+    if not any("developer" in message for message in messages):
+        return messages
+    content = "\n\n".join(m["content"] for m in messages if m["role"] == "system" and m["content"])
+    return [{"role": "system", "content": content}, *(m for m in messages if m["role"] != "system")]
 
 
 def _content_as_parts(messages: list[Message]) -> list[Message]:

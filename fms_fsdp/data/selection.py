@@ -7,7 +7,7 @@ from pathlib import Path
 from fms_fsdp.data.data_options import FILE_TYPES, DataOptions
 from fms_fsdp.data.files import dataset_sources, find_files
 from fms_fsdp.data.shards import Shard, is_shard
-from fms_fsdp.data.sources import data_files, is_hub_name, source_files
+from fms_fsdp.data.sources import data_files, is_hub_name, source_files, training_split
 from fms_fsdp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def holds_shards(source: str, options: DataOptions) -> bool:
 
 def selected_files(source: str, options: DataOptions) -> list[Path]:
     """The files that training on a source reads."""
-    return _shards(source, options) or _files(source, options.file_type)
+    return _shards(source, options) or training_split(_files(source, options.file_type), source)
 
 
 def listing(files: list[Path], shown: int = 5) -> str:

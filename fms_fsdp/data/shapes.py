@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ def read_examples(row: Any, col_name: str | None = None, text_is_prompt: bool = 
     if main in IDS or isinstance(value, np.ndarray) or (isinstance(value, list) and value and type(value[0]) is int):
         return _ids(as_integers(value), fields)
     if main in CHATS or isinstance(value, list) or read_transcript(value if main not in TEXTS else None):
-        return _chats(fields, main, reply)
+        return [*_chats(fields, main, reply)]
     if main in PROMPTS + INPUTS or reply or text_is_prompt:
         instances = as_list(fields.pop("instances", []))
         instances = [fields | as_fields(instance) for instance in instances]
@@ -145,7 +146,7 @@ def _logged(fields: dict[str, Any], named: list[str]) -> list[Example]:
     fields = {column: cell for column, cell in fields.items() if column != name} | request
     reply = next((name for name in named[1:] or CHOSEN + chat_logs.RESPONSES if name in fields), None)
     if "messages" in request:
-        return _chats(fields, "messages", reply)
+        return [*_chats(fields, "messages", reply)]
     return _exchange(fields, "prompt", reply, raw="model" in request or isinstance(fields.get(reply or ""), dict))
 
 
@@ -165,10 +166,11 @@ def _exchange(fields: dict[str, Any], main: str, reply: str | None, raw: bool = 
     inputs = [name for name in INPUTS if name in fields and name != main]
     prompt = "\n\n".join(text for name in (main, *inputs) if (text := as_text(fields[name])).strip())
     rest = {name: cell for name, cell in fields.items() if name not in inputs}
-    return _chats(rest | {main: [{"role": "user", "content": prompt}]}, main, reply, raw)
+    chats = _chats(rest | {main: [{"role": "user", "content": prompt}]}, main, reply, raw)
+    return [replace(chat, bare=not raw) for chat in chats]
 
 
-def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = False) -> list[Example]:
+def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = False) -> list[Chat]:
     """The chat in the main column, with what the other columns add to it. One for each answer."""
     fields, unread = dict(fields), set[str]()
     if len(fields) == 1:  # as in most data sets
@@ -182,6 +184,7 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
         return []
     if chat_logs.holds_choices(fields):
         reply, fields["choices"] = "choices", {"choices": fields["choices"]}
+    sglang = chat_logs.is_from_sglang(fields.get(reply or ""))
     answers = chat_logs.read_answers(fields.pop(reply), unread) if reply in fields else [[]]
     chats = [_answered(messages, given, reply) for given in answers]
 
@@ -192,10 +195,13 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
     if opening and chats[0][0]["role"] == "system" and chats[0][0]["content"] != opening[0]["content"]:
         unread.add("system")  # the chat's own comes first, as in LLaMA-Factory
     chats = [chat if chat[0]["role"] == "system" else opening + chat for chat in chats]
-    tools, kwargs = read_tools(first(fields, *TOOLS) or []) or None, chat_logs.template_kwargs(fields)
+    tools, kwargs = read_tools(first(fields, *TOOLS) or [], sglang), chat_logs.template_kwargs(fields, sglang)
+    if sglang:
+        tools = chat_logs.chosen_tools(tools, fields.pop("tool_choice", None))
+    special = not is_false(fields.pop("add_special_tokens")) if "add_special_tokens" in fields else None
     others = fields.keys() - _BESIDE_A_CHAT - chat_logs.HARMLESS
     unread |= {name for name in others if holds_something(fields[name])}
-    return [Chat(chat, tools, kwargs, raw, frozenset(unread)) for chat in chats]
+    return [Chat(chat, tools or None, kwargs, raw, special, frozenset(unread)) for chat in chats]
 
 
 def _history(value: Any, unread: set[str]) -> list[Message]:

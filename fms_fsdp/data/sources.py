@@ -27,6 +27,9 @@ DEEPEST_CHAT = 64
 _DESCRIPTIONS = re.compile(
     rf"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow|{MANIFEST}", re.IGNORECASE
 )
+# The words by which the `datasets` library knows a split in the name of a file or a folder.
+_TRAINING = {"train", "training"}
+_HELD_OUT = {"validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,17 @@ def source_files(source: str) -> list[Path]:
 
 def data_files(files: list[Path], source: Path) -> list[Path]:
     return [file for file in files if container(file) in READERS and (file == source or _is_data(file, source))]
+
+
+def training_split(files: list[Path], source: str) -> list[Path]:
+    """A folder's files, less those of other splits if it has one for training. A glob means all that it matches."""
+    folder = Path(os.path.expanduser(source))
+    if not all(file.is_relative_to(folder) for file in files):
+        return files
+    words = [set(re.findall("[a-z]+", str(file.relative_to(folder)).lower())) for file in files]
+    if not any(own & _TRAINING for own in words):
+        return files
+    return [file for file, own in zip(files, words) if own & _TRAINING or not own & _HELD_OUT]
 
 
 def _is_data(file: Path, source: Path) -> bool:

@@ -21,11 +21,14 @@ class Summary:
     trained_tokens: int = 0
     empty: int = 0
     split: int = 0
+    truncated: int = 0
+    past_context: int = 0
     answered: int = 0
     cut_short: int = 0
     stopped_early: int = 0
     untrained: int = 0
     text_files: int = 0
+    other_splits: int = 0
     misfits: dict[str, int] = field(default_factory=dict)  # chats, by what the template has no place for
     unread: dict[str, int] = field(default_factory=dict)  # chats, by the name of a field that is not understood
     skips: Skips = field(default_factory=Skips)
@@ -62,8 +65,11 @@ class Summary:
             "Chats with no answer to train on, by their weights or labels": self.untrained,
             "Chats ended early, at a turn too long for the model or refused by its template": self.stopped_early,
             "Empty rows": self.empty,
-            "Documents split at the model's context length": self.split,
+            "Texts split at the model's context length": self.split,
+            "Chats cut off at the model's context length": self.truncated,
+            "Chats skipped, since no answer starts within the model's context": self.past_context,
             "Text files read as running text (for a prompt on each line, give --col_name=prompt)": self.text_files,
+            "Files left out, since their names say that they are for validation or tests": self.other_splits,
             **{f"Chats where the template has no place for {what}": count for what, count in self.misfits.items()},
         }
         unread = ", ".join(f"{name!r} ({count:,})" for name, count in sorted(self.unread.items()))

@@ -8,11 +8,11 @@ import functools
 import json
 import logging
 import re
-from dataclasses import dataclass
+import sys
 from typing import Any
 
 from fms_fsdp.data.chat_options import chat_options
-from fms_fsdp.data.examples import BadRow, Chat, Message, answer, is_trained
+from fms_fsdp.data.examples import BadRow, Chat, Message, Rendering, answer, is_trained
 from fms_fsdp.data.renderer import ANSWER, QUESTION, USER, Renderer
 from fms_fsdp.data.turns import TurnFormat
 from fms_fsdp.errors import UserError
@@ -26,15 +26,10 @@ RESERVED = frozenset(
 
 # Of all the documents of one chat. Where each turn needs its own, they grow with the square of the turns.
 MOST_CHARACTERS = 64_000_000
-
-
-@dataclass(frozen=True, slots=True)
-class Rendering:
-    """Text, and the ranges of its characters that are trained on."""
-
-    text: str
-    spans: list[tuple[int, int]]
-    add_special_tokens: bool
+# Each turn is rendered with its history, so a long chat is first tried in stretches of this many turns.
+STRETCH = 8
+# One field of a request sets all of these, and a template needs only one.
+_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort", "low_effort"}
 
 
 class Template:
@@ -64,8 +59,15 @@ class Template:
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens after which the model writes the next answer."""
         renderer, _ = self._format(chat)
+        self._check_not_rendered(chat)
         text = renderer.render(renderer.repaired(chat.messages), chat.tools, cue=True)
-        return self._tokenizer.encode(text, add_special_tokens=renderer.plain, verbose=False)
+        return self._tokenizer.encode(text, add_special_tokens=self._adds_special_tokens(chat), verbose=False)
+
+    def is_rendered(self, text: str) -> bool:
+        return self._format(Chat([]))[1].is_rendered(text)
+
+    def answers_in(self, text: str) -> Rendering:
+        return self._format(Chat([]))[1].answers_in(text)
 
     def around_question(self, system: str | None = None, tools: list[Any] | None = None) -> tuple[str, str]:
         """The prompt for a chat of one question: its text before the question, and after."""
@@ -86,24 +88,68 @@ class Template:
         before, found, after = text.removeprefix(start).partition(QUESTION)
         return (before, after) if found and text.startswith(start) and not (turns.reasons or renderer.plain) else None
 
-    def renderings(self, chat: Chat) -> list[Rendering]:
-        """One for the whole chat, or several where the template renders a turn differently once it is history."""
+    def renderings(self, chat: Chat, context_length: int = sys.maxsize) -> list[Rendering]:
+        """One for the whole chat, or several where the template renders a turn differently once it is history.
+
+        They may end with the first turn that is found to lie past the context.
+        """
+        self._check_not_rendered(chat)
+        messages = self._format(chat)[0].repaired(chat.messages)
+        whole = self._in_stretches(chat, messages)
+        return [whole] if whole else self._turn_by_turn(chat, messages, context_length)
+
+    def _turn_by_turn(self, chat: Chat, messages: list[Message], context_length: int = sys.maxsize) -> list[Rendering]:
         renderer, turns = self._format(chat)
-        messages = renderer.repaired(chat.messages)
         renderings: list[Rendering] = []
-        size = 0
-        for turn in range(Chat(messages).opening, len(messages)):
-            history, message = messages[:turn], messages[turn]
-            if is_trained(message):
-                prompt = renderer.render(history, chat.tools, cue=True)
-                written, surplus = turns.written(history, message, chat.tools, prompt)
-                spans = [(len(prompt), len(prompt) + len(written))]
-                if renderings and prompt.startswith(renderings[-1].text[: renderings[-1].spans[-1][1]]):
-                    spans = renderings.pop().spans + spans
-                elif (size := size + len(prompt)) > MOST_CHARACTERS:
-                    raise BadRow(f"takes more than {MOST_CHARACTERS:,} characters, with the history of each turn")
-                renderings.append(Rendering(prompt + written + surplus, spans, renderer.plain))
+        # Tokens are counted only each time the characters have doubled.
+        size, count_at = 0, 4 * context_length
+        for turn in _trained_turns(messages):
+            history = messages[:turn]
+            prompt = renderer.render(history, chat.tools, cue=True)
+            written, surplus = turns.written(history, messages[turn], chat.tools, prompt)
+            spans = [(len(prompt), len(prompt) + len(written))]
+            if renderings and prompt.startswith(renderings[-1].text[: renderings[-1].spans[-1][1]]):
+                spans = renderings.pop().spans + spans
+            elif (size := size + len(prompt)) > MOST_CHARACTERS:
+                raise BadRow(f"takes more than {MOST_CHARACTERS:,} characters, with the history of each turn")
+            renderings.append(Rendering(prompt + written + surplus, spans, self._adds_special_tokens(chat)))
+            if len(prompt) > count_at:
+                if len(self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False)) > context_length:
+                    break
+                count_at = 2 * len(prompt)
         return renderings
+
+    def _in_stretches(self, chat: Chat, messages: list[Message]) -> Rendering | None:
+        """A long chat in time that is linear in its turns: each stretch is rendered as if it followed the first
+        question. None unless they join up to the very prompt of the last turn."""
+        trained = _trained_turns(messages)
+        if len(trained) <= 2 * STRETCH:
+            return None
+        opening, pieces, spans, size = messages[: Chat(messages).opening], list[str](), list[tuple[int, int]](), 0
+        for first in range(0, len(trained) - 1, STRETCH):
+            # With the first turn of the next stretch, which shows what leads up to that.
+            turns = trained[first : first + STRETCH + 1]
+            stretch = opening + messages[turns[0] if first else len(opening) : turns[-1] + 1]
+            try:
+                own, *others = self._turn_by_turn(chat, stretch)
+            except BadRow:
+                return None
+            if others:
+                return None
+            is_last = turns[-1] == trained[-1]
+            begin, end = own.spans[0][0] if first else 0, None if is_last else own.spans.pop()[0]
+            spans += [(start - begin + size, stop - begin + size) for start, stop in own.spans]
+            pieces.append(own.text[begin:end])
+            size += len(pieces[-1])
+        text, last = "".join(pieces), self._format(chat)[0].render(messages[: trained[-1]], chat.tools, cue=True)
+        return Rendering(text, spans, own.add_special_tokens) if text[: spans[-1][0]] == last else None
+
+    def _adds_special_tokens(self, chat: Chat) -> bool:
+        return self._format(chat)[0].plain if chat.add_special_tokens is None else chat.add_special_tokens
+
+    def _check_not_rendered(self, chat: Chat) -> None:
+        if chat.bare and self.is_rendered(chat.messages[chat.opening - 1]["content"]):
+            raise BadRow("has been through the chat template already, and would go through it twice")
 
     def read_reply(self, chat: Chat, reply: list[int]) -> Message:
         """The message that stands for the model's own answer in the history of later turns."""
@@ -140,7 +186,9 @@ class Template:
             off = turns.closes_reasoning(turns.cue)
             found["reasoning while thinking is switched off, which is left out"] = off
             found["reasoning, which is trained in <think> tags"] = not (off or turns.knows_reasoning)
-        found |= {f"the variable {name}, which has no effect": not self._reads(name) for name in chat.kwargs}
+        idle = [name for name in chat.kwargs if not self._reads(name)]
+        switched = _SWITCHES.intersection(chat.kwargs).difference(idle)
+        found |= {f"the variable {name}, which has no effect": not (switched and name in _SWITCHES) for name in idle}
         return [misfit for misfit, holds in found.items() if holds]
 
     def _reads(self, variable: str) -> bool:
@@ -157,3 +205,7 @@ class Template:
     def _learn_format(self, kwargs: str | None, has_tools: bool, raw: bool) -> tuple[Renderer, TurnFormat]:
         renderer = Renderer(self._tokenizer, json.loads(kwargs) if kwargs else self._kwargs, has_tools, raw)
         return renderer, TurnFormat(renderer, self._tokenizer)
+
+
+def _trained_turns(messages: list[Message]) -> list[int]:
+    return [turn for turn in range(Chat(messages).opening, len(messages)) if is_trained(messages[turn])]

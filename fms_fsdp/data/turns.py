@@ -1,22 +1,24 @@
 """What the model writes in a turn: from the end of its prompt up to and including the token at which it stops.
 
-Nothing here knows any model's markup. It is learnt by rendering sample chats, and the user's text is never searched
-for where a turn starts or ends.
+Nothing here knows any model's markup. It is learnt by rendering sample chats, and the text of a message is never
+searched for where a turn starts or ends.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fms_fsdp.data.chat_options import chat_options
-from fms_fsdp.data.examples import Message, answer
+from fms_fsdp.data.examples import BadRow, Message, Rendering, answer
 from fms_fsdp.data.renderer import (
     ANSWER,
     ARGUMENT,
     QUESTION,
     REASONING,
     RESULT,
+    SYSTEM,
     USER,
     Renderer,
     calls_as_text,
@@ -43,7 +45,7 @@ class Ending:
 
 class TurnFormat:
     def __init__(self, renderer: Renderer, tokenizer: Any):
-        self._renderer = renderer
+        self._renderer, self._bos = renderer, tokenizer.bos_token or ""
         ids = chat_options(tokenizer).end_tokens
         ends = {tokenizer.eos_token, *(tokenizer.convert_ids_to_tokens(end) for end in ids if end < len(tokenizer))}
         self._end_token = _any_of(ends)
@@ -113,6 +115,36 @@ class TurnFormat:
                 reasoning, reply = reply[opened.end() :], ""
         message = answer(reply.removeprefix(self._before).removesuffix(closing))
         return message | ({"reasoning_content": reasoning} if reasoning else {})
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has been through the template: it starts as a chat does, and holds the header of an answer."""
+        starts, header = self._signs
+        return bool(header.strip()) and self._unopened(text).startswith(starts) and header.rstrip() in text
+
+    def answers_in(self, text: str) -> Rendering:
+        """A rendered chat with its answers marked, and with the BOS token that the template would give it."""
+        bos = self._bos if self._renderer.probe(USER, cue=True).startswith(self._bos) else ""
+        text, header = bos + self._unopened(text), self._signs[1]
+        # An answer ends at an end token, or with the text if no other turn follows.
+        stop = f"{self._end_token.pattern}|{_any_of([self._ending.stop]).pattern}"
+        turn = re.compile(rf"(?:{re.escape(self.cue)}|{re.escape(header)})(.*?(?:{stop})|.+)", re.DOTALL)
+        spans = [found.span(1) for found in turn.finditer(text) if found[1].strip()]
+        if not spans or any(header in text[start:end] for start, end in spans):
+            raise BadRow("has been through the chat template, and its answers cannot be found: give its messages")
+        return Rendering(text[: spans[-1][1]], spans)
+
+    @functools.cached_property
+    def _signs(self) -> tuple[tuple[str, ...], str]:
+        """The first marks that a chat can have, and the text between a question and its answer in any turn."""
+        probe = self._renderer.probe
+        chats = probe(USER, cue=True), probe({"role": "system", "content": SYSTEM}, USER, cue=True)
+        openings = (self._unopened(re.split(f"{SYSTEM}|{QUESTION}", chat)[0]) for chat in chats)
+        earlier = probe(USER, answer(ANSWER), USER, cue=True).partition(QUESTION)[2]
+        starts = tuple(_marks(opening)[0] for opening in openings if opening and not self._renderer.plain)
+        return starts, self.cue[: _shared_length(self.cue, earlier)]
+
+    def _unopened(self, text: str) -> str:
+        return text.lstrip().removeprefix(self._bos).lstrip()
 
     def _is_ordinary(self, last: Message, message: Message, prompt: str) -> bool:
         content = message["content"]

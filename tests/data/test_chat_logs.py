@@ -7,8 +7,8 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from chat_shapes import Shape
-from data_fixtures import assistant, marked_documents, prepared, settings, user, write_jsonl
+from chat_shapes import Shape, tokenizer_with
+from data_fixtures import assistant, byte_tokenizer, marked_documents, prepared, settings, user, write_jsonl
 
 from fms_fsdp.data.preparation import prepare
 from fms_fsdp.data.sources import read_records
@@ -241,6 +241,71 @@ def test_a_request_switches_thinking_off(documents, switch):
     assert documents(row, tokenizer=THINKER) == ["<user>2+5?<bot><mull></mull>«7<end>»"]
 
 
+SGLANG = {"choices": [RESPONSE["choices"][0] | {"matched_stop": 2}]}
+
+
+def shown(documents, expression, fields, response=RESPONSE):
+    """What a template that starts with an expression makes of it for a request."""
+    tokenizer = tokenizer_with("{{ " + expression + " }}|" + Shape().text)
+    return documents({"request": REQUEST | fields, "response": response}, tokenizer=tokenizer)[0].partition("|")[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "in_vllm", "in_sglang"),
+    [
+        ({}, ",,", ",,"),
+        ({"reasoning_effort": "high"}, "True,high,", "True,high,True"),
+        ({"reasoning_effort": "none"}, "False,none,", "False,none,False"),
+        ({"reasoning": {"effort": "minimal"}}, "True,minimal,", "True,minimal,True"),
+        ({"reasoning": {"enabled": True}}, "True,,", "True,,True"),
+        ({"output_config": {"effort": "max"}}, "True,max,", "True,max,True"),
+        ({"thinking": {"type": "adaptive", "effort": "low"}}, "True,low,", "True,low,True"),
+        ({"think": "high"}, "True,high,", "True,high,True"),
+        (
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "max"}},
+            "False,low,",
+            "False,max,True",
+        ),
+    ],
+)
+def test_the_variables_that_a_request_for_reasoning_sets(documents, fields, in_vllm, in_sglang):
+    variables = "enable_thinking ~ ',' ~ reasoning_effort ~ ',' ~ thinking"
+    assert [shown(documents, variables, fields, response) for response in (RESPONSE, SGLANG)] == [in_vllm, in_sglang]
+
+
+def test_an_effort_switches_thinking_on(tmp_path):
+    tokenizer = Shape(reasoning="last only").tokenizer(enable_thinking=False)
+    response = {"choices": [{"message": SAID | {"reasoning": "why"}}]}
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"request": REQUEST | {"reasoning_effort": "high"}, "response": response}]
+    )
+    assert not prepare(str(path), tmp_path / "out", tokenizer, **settings()).misfits
+    assert marked_documents(tmp_path / "out", tokenizer) == ["<user>2+5?<bot>«<mull>why</mull>7<end>»"]
+
+
+def test_tools_reach_the_template_as_each_engine_hands_them_over(documents):
+    sent = [{"function": {"parameters": {}, "name": name, "extra": 1}, "type": "function"} for name in "fg"]
+    in_vllm = [{"type": "function", "function": {"name": n, "description": None, "parameters": {}}} for n in "fg"]
+    in_sglang = [{"type": "function", "function": {"parameters": {}, "name": n, "description": None}} for n in "fg"]
+    for choice, left in ("auto", in_sglang), ("none", None), ({"function": {"name": "g"}}, in_sglang[1:]):
+        fields = {"tools": sent, "tool_choice": choice}
+        assert shown(documents, "tools | tojson", fields) == json.dumps(in_vllm)
+        assert shown(documents, "tools | tojson", fields, SGLANG) == json.dumps(left)
+
+
+def test_a_developers_messages_join_the_system_prompt(documents):
+    messages = [{"role": "system", "content": "S"}, *ASKED, {"role": "developer", "content": "D"}]
+    assert documents({"request": {"messages": messages}, "response": RESPONSE}) == [f"<sys>S\n\nD{SEVEN}"]
+
+
+def test_a_request_says_whether_special_tokens_are_added(documents):
+    tokenizer, text = byte_tokenizer(adds_bos=True), {"choices": [{"text": "7"}]}
+    for request, response, default in (REQUEST, RESPONSE, False), ({"model": "m", "prompt": "q"}, text, True):
+        for added in None, True, False:
+            row = {"request": request | {"add_special_tokens": added}, "response": response}
+            assert documents(row, tokenizer=tokenizer)[0].startswith("<bos>") == (default if added is None else added)
+
+
 def test_logged_reasoning(documents):
     responses = [
         {"choices": [{"message": SAID | {"reasoning": "why"}}]},
@@ -270,6 +335,9 @@ def test_columns_that_only_share_a_name_with_a_known_field_are_named(tmp_path):
         ({"request": REQUEST, "response": {"status_code": 500, "body": "Oh"}}, "failed"),
         ({"request": REQUEST, "response": {"candidates": [1]}}, "unknown format.*candidates"),
         ({"request": REQUEST | {"continue_final_message": True}}, "continue_final_message"),
+        ({"request": REQUEST | {"input_ids": [5]}}, "sets input_ids"),
+        ({"request": {"input": "q", "conversation": "c"}}, "sets conversation"),
+        ({"request": {"model": "m", "prompt": "q", "echo": True}}, "sets echo"),
         ({"request": {"input": "q", "previous_response_id": "r"}}, "previous_response_id"),
         ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "not text.*image_url"),
         ({"messages": ASKED, "chat_template_kwargs": {"tokenize": True}}, "no variables.*tokenize"),

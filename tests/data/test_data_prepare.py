@@ -18,6 +18,7 @@ from data_fixtures import (
     byte_tokenizer,
     exchange,
     marked_documents,
+    open_corpus,
     prepared,
     settings,
     stored,
@@ -231,13 +232,34 @@ def test_a_source_is_read_for_its_checksum_only_if_it_was_touched(tmp_path, monk
     assert prepared(path) == [exchange("q1", "ok")]
 
 
-def test_shards_that_the_first_release_prepared_are_kept(tmp_path, caplog):
+def test_a_run_keeps_the_shards_that_the_first_release_prepared(tmp_path, caplog):
     """It read this file as prompts, by its name. A run that began on those must go on with them."""
     shutil.copytree(Path(__file__).parents[1] / "stored/v1/prepared", tmp_path, dirs_exist_ok=True)
     for _ in range(2):
-        assert prepared(tmp_path / "my_questions.txt") == [exchange("q", "ok"), exchange("r", "ok")]
+        ensure_shards(DataOptions(str(tmp_path / "my_questions.txt")), tmp_path / "out", TOKENIZER, **settings())
+        assert marked_documents(tmp_path / "out") == [exchange("q", "ok"), exchange("r", "ok")]
     assert "from an earlier release" in caplog.text
     assert prepared(tmp_path / "my_questions.txt", context_length=99) == ["«q\nr\n<end>»"]
+
+
+def test_shards_of_an_earlier_reader_are_made_again_and_stay_at_hand_for_runs(tmp_path, caplog):
+    shutil.copytree(Path(__file__).parents[1] / "stored/v1/prepared", tmp_path, dirs_exist_ok=True)
+    before = open_corpus(tmp_path / "out").fingerprint
+    assert prepared(tmp_path / "my_questions.txt") == ["«q\nr\n<end>»"]
+    kept = Path(caplog.text.partition("--data_path=")[2].strip())
+    assert open_corpus(kept).fingerprint == before != open_corpus(tmp_path / "out").fingerprint
+
+
+def test_a_run_keeps_the_other_splits_that_an_earlier_reader_took(tmp_path, monkeypatch):
+    for name in "train", "test":
+        write_jsonl(tmp_path / f"data/{name}.jsonl", [{"prompt": name}])
+    with monkeypatch.context() as earlier:
+        earlier.setattr("fms_fsdp.data.destination.READER_VERSION", 2)
+        earlier.setattr(preparation, "training_split", lambda files, _: files)
+        both = prepared(tmp_path / "data")
+    ensure_shards(DataOptions(str(tmp_path / "data")), tmp_path / "out", TOKENIZER, **settings())
+    assert marked_documents(tmp_path / "out") == both and len(both) == 2
+    assert prepared(tmp_path / "data") == [exchange("train", "ok")]
 
 
 def test_an_output_inside_the_source_is_not_read_back(tmp_path):

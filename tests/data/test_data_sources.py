@@ -9,9 +9,21 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from data_fixtures import END, TOKENIZER, assistant, exchange, prepared, stored, user, write_foreign, write_jsonl
+from data_fixtures import (
+    END,
+    TOKENIZER,
+    assistant,
+    exchange,
+    marked_documents,
+    prepared,
+    settings,
+    stored,
+    user,
+    write_foreign,
+    write_jsonl,
+)
 
-from fms_fsdp.data.preparation import source_records
+from fms_fsdp.data.preparation import prepare, source_records
 from fms_fsdp.data.prompts import Prompt, read_prompts
 from fms_fsdp.data.sources import DEEPEST_CHAT, LONGEST_CHAT, read_records
 from fms_fsdp.data.text_files import TEXT_PIECE
@@ -262,6 +274,34 @@ def test_folders_and_globs(tmp_path):
     assert [prompt.text for prompt in read_prompts(f"{tmp_path}/data/*/*2.jsonl")] == [PAIRS[1][0]]
 
 
+@pytest.mark.parametrize("layout", [{}, {"indent": 1}, {"separators": (",\n", ":")}, {"separators": ("\n,", ":")}])
+def test_a_json_array_is_read_under_the_name_of_json_lines(tmp_path, layout):
+    rows = [{"prompt": "q", "response": "a"}, {"messages": [user("r"), assistant("b")]}]
+    (tmp_path / "a.jsonl").write_text(json.dumps(rows, **layout))
+    assert prepared(tmp_path / "a.jsonl") == [exchange("q", "a"), exchange("r", "b")]
+
+
+@pytest.mark.parametrize(
+    ("read", "left_out"),
+    [
+        (["train.jsonl"], ["validation.jsonl", "test.jsonl"]),
+        (["data/train-00000-of-00002.jsonl", "latest.jsonl"], ["data/test-00000-of-00001.jsonl"]),
+        (["a/Train_sft.jsonl", "b/training/0.jsonl"], ["a/val2.jsonl", "b/dev/0.jsonl"]),
+        (["chats.jsonl", "test.jsonl"], []),
+    ],
+)
+def test_a_folder_gives_its_training_split(tmp_path, read, left_out):
+    folder = tmp_path / "test_train"
+    for name in read + left_out:
+        write_jsonl(folder / name, [{"prompt": name}])
+    summary = prepare(str(folder), tmp_path / "out", TOKENIZER, **settings())
+    assert marked_documents(tmp_path / "out") == [exchange(name, "ok") for name in read]
+    assert summary.other_splits == len(left_out)
+    assert [prompt.text for prompt in read_prompts(str(folder))] == read
+    for name in left_out:
+        assert [prompt.text for prompt in read_prompts(str(folder / name))] == [name]
+
+
 def test_a_saved_data_set_gives_its_training_split(tmp_path):
     datasets = pytest.importorskip("datasets")
     splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list([{"prompt": "t"}])}
@@ -289,8 +329,8 @@ REFUSED = {
     "twice.csv": (b"prompt,prompt\na,b\n", "more than one column named prompt"),
     "quote.csv": (b'prompt\na\n"b\nc\nd\n', "line 3, has a quote that is not closed"),
     "commas.csv": (b"prompt\nwell, why\n", "more cells than the header"),
-    "array.jsonl": (json.dumps(ROWS, indent=1).encode(), "Name it .json"),
-    "one_line.jsonl": (json.dumps(ROWS).encode(), "is an array of rows.*name it .json"),
+    "arrays.jsonl": (f"{json.dumps(ROWS)}\n".encode() * 2, "is an array of rows"),
+    "cut_array.jsonl": (json.dumps(ROWS, indent=1).encode()[:-5], "not valid JSON"),
     "cut.json": (json.dumps(ROWS).encode()[:-5], "not valid JSON"),
     "comment.json": (b'// mine\n["a"]', "not valid JSON.*near '// mine"),
     "deep.json": (b"[" * 200_000, "nested too deeply"),
