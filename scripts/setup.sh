@@ -16,7 +16,8 @@ if [ "$build" != cpu ] && [ "$build" != cuda ]; then
     echo "TORCH_BUILD is '$build'. Set it to cpu or cuda, or unset it." >&2
     exit 2
 fi
-stamp=".venv/installed-$(cksum pyproject.toml | cut -d' ' -f1)-$build-$extras"
+sources=$(cksum pyproject.toml fms_fsdp/cpu/*.[ch] | cksum | cut -d' ' -f1)
+stamp=".venv/installed-$sources-$build-$extras"
 [ -e "$stamp" ] && exit 0
 
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
@@ -35,5 +36,7 @@ elif [ -z "$present" ] && [ "$(uname)" = Linux ]; then
 elif [ -z "$present" ]; then
     install "torch==$version"
 fi
+# The kernels of other sources are about to be replaced, so going back to those must build them again.
+find .venv -maxdepth 1 -name 'installed-*' ! -name "installed-$sources-*" -delete
 install --editable ".${extras:+[$extras]}"
 touch "$stamp"

@@ -1,7 +1,9 @@
 import copy
 import platform
 import shutil
-from unittest.mock import patch
+from array import array
+from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.kernels import packed_linear
 from fms_fsdp.cpu import library, panels
 from fms_fsdp.cpu.cache_attention import attend, suits_attention
+from fms_fsdp.cpu.elementwise import calls_for
 from fms_fsdp.cpu.likeliest import likeliest
 from fms_fsdp.cpu.recording import Recording, Unrecordable
 from fms_fsdp.errors import UserError
@@ -144,6 +147,36 @@ def test_a_recordings_constants_ignore_the_default_dtype_and_it_is_not_copied(ke
 def test_no_kernel_is_given_what_it_would_misread(kernel, tensor):
     with pytest.raises(ValueError, match="cannot read"):
         library.call("lanes", tensor)
+
+
+def test_a_kernel_that_gets_no_memory_says_so_and_ends_a_replay(kernel):
+    huge, values = 2**50, torch.ones(2, 8)
+    calls = [("attend", *[0] * 15, 1, 1, 1, 1, huge, 16, 16, 4), ("multiply_int8", 0, 0, 0, 1, huge, 32, 4, 0)]
+    if hasattr(library.KERNELS, "multiply_tiles"):
+        calls.append(("multiply_tiles", 0, 0, 0, 1, huge, 32, 4))
+    untouched = torch.zeros(2, 8)
+    (following,) = calls_for(torch.ops.aten.clone.default, (values,), {}, untouched)
+    for call in calls:
+        with pytest.raises(MemoryError):
+            library.call(*call)
+        with pytest.raises(MemoryError):
+            library.run("replay", array("q", [*library.encoded(*call), *library.encoded(*following), 0]))
+    assert not untouched.any()
+    library.call(*following)
+    assert untouched.all()
+
+
+def test_a_library_built_from_other_source_is_left_unused(kernel, tmp_path, monkeypatch):
+    sources = [shutil.copy(source, tmp_path) for source in library.SOURCES.glob("*.[ch]")]
+    monkeypatch.setattr(library, "SOURCES", tmp_path)
+    monkeypatch.setattr(library, "log", log := Mock())
+    for source in map(Path, sources):
+        assert library.load_kernels("AVX2")
+        text = source.read_text()
+        source.write_text(text[:-2])
+        assert library.load_kernels("AVX2") is None
+        source.write_text(text)
+    assert log.warning.call_count == len(sources) > 0
 
 
 @pytest.mark.parametrize(("size", "count"), [(16, 16), (16, 20), (37, 3), (8192, 6), (640, 1)])

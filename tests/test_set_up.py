@@ -19,6 +19,18 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 PYTHON = '#!/bin/sh\nif [ "$1" = -c ]; then [ -n "$PRESENT" ] && echo "$PRESENT"; else echo "$6" >> installed; fi\n'
 
 
+def lay_out(tmp_path, program):
+    files = {".venv/bin/python": PYTHON, ".venv/bin/pip": "", "pyproject.toml": "", f"bin/{program}": "#!/bin/sh\n"}
+    files |= {"bin/uname": "#!/bin/sh\necho Linux\n", "scripts/setup.sh": (SCRIPTS / "setup.sh").read_text()}
+    files |= {"fms_fsdp/cpu/kernel.c": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    for tool in "bash", "dirname", "cksum", "cut", "touch", "find":
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+
+
 @pytest.mark.parametrize(
     ("program", "present", "asked", "installed"),
     [
@@ -33,17 +45,20 @@ PYTHON = '#!/bin/sh\nif [ "$1" = -c ]; then [ -n "$PRESENT" ] && echo "$PRESENT"
     ],
 )
 def test_a_login_node_or_a_gpu_gets_the_cuda_build(tmp_path, program, present, asked, installed):
-    files = {".venv/bin/python": PYTHON, ".venv/bin/pip": "", "pyproject.toml": "", f"bin/{program}": "#!/bin/sh\n"}
-    files |= {"bin/uname": "#!/bin/sh\necho Linux\n", "scripts/setup.sh": (SCRIPTS / "setup.sh").read_text()}
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-    for tool in "bash", "dirname", "cksum", "cut", "touch":
-        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+    lay_out(tmp_path, program)
     environment = {"PATH": str(tmp_path / "bin"), "PRESENT": present, "TORCH_BUILD": asked}
     subprocess.run([tmp_path / "scripts/setup.sh"], env=environment, check=True)
     assert (tmp_path / "installed").read_text().split() == [*installed, "--editable"]
+
+
+def test_each_change_of_the_c_builds_it_again(tmp_path):
+    lay_out(tmp_path, "ls")
+    for source, installs in ("a", 1), ("a", 1), ("b", 2), ("a", 3):
+        (tmp_path / "fms_fsdp/cpu/kernel.c").write_text(source)
+        subprocess.run(
+            [tmp_path / "scripts/setup.sh"], env={"PATH": str(tmp_path / "bin"), "PRESENT": "cpu"}, check=True
+        )
+        assert (tmp_path / "installed").read_text().split() == ["--editable"] * installs
 
 
 @pytest.mark.parametrize(("build", "cause"), [(None, "is a CPU build"), ("13.0", "driver on your system is too old")])

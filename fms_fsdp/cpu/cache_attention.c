@@ -152,16 +152,20 @@ static void attend_group(
 
 void attend(const struct attention *call)
 {
-#pragma omp parallel
+    int failed = 0;
+#pragma omp parallel reduction(| : failed)
     {
         int64_t *seen = malloc(call->slots / LANES * sizeof(int64_t));
         floats *scores = malloc(MOST_HEADS * call->slots * sizeof(float));
+        failed = !seen || !scores;
 #pragma omp for collapse(3) schedule(guided)
         for (int64_t row = 0; row < call->rows; row++)
             for (int64_t head = 0; head < call->key_heads; head++)
                 for (int64_t token = 0; token < call->tokens; token++)
-                    attend_group(call, row, head, token, seen, scores);
+                    if (!failed)
+                        attend_group(call, row, head, token, seen, scores);
         free(seen);
         free(scores);
     }
+    out_of_memory = failed;
 }

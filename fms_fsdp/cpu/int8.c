@@ -113,6 +113,8 @@ INLINE void multiply_block(const struct product *call, int64_t first, int64_t ro
 void multiply_int8(const struct product *call)
 {
     struct values *values = malloc(BLOCK_ROWS * call->inputs / GROUP * sizeof(struct values));
+    if ((out_of_memory = !values))
+        return;
 #pragma omp parallel
     for (int64_t first = 0; first < call->rows; first += BLOCK_ROWS) {
         int64_t rows = call->rows - first < BLOCK_ROWS ? call->rows - first : BLOCK_ROWS;

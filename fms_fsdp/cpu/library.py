@@ -2,14 +2,18 @@
 
 import ctypes
 import functools
+import logging
 from array import array
 from collections.abc import Callable
 from contextvars import ContextVar
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+log = logging.getLogger(__name__)
+SOURCES = Path(__file__).parent
 DTYPES = torch.float32, torch.bfloat16
 Argument = Tensor | int  # a tensor stands for its address
 # A recording listens here, since torch does not see these calls.
@@ -18,7 +22,13 @@ listener: ContextVar[Callable[..., None] | None] = ContextVar("listener", defaul
 
 def load_kernels(instructions: str) -> ctypes.CDLL | None:
     built = find_spec(f"fms_fsdp.cpu._{instructions.lower()}")
-    return ctypes.CDLL(built.origin) if built else None
+    if not (built and built.origin):
+        return None
+    content = Path(built.origin).read_bytes()
+    if all(b"\0%b\0" % source.read_bytes() in content for source in SOURCES.glob("[a-z]*.[ch]")):
+        return ctypes.CDLL(built.origin)
+    log.warning("The CPU kernels were built from other source, so torch's slower ones are used. Run scripts/setup.sh.")
+    return None
 
 
 KERNELS = load_kernels(torch.backends.cpu.get_cpu_capability())
@@ -42,7 +52,10 @@ def call(kernel: str, *arguments: Argument) -> None:
 
 
 def run(kernel: str, numbers: "array[int]") -> None:
+    assert KERNELS is not None
     getattr(KERNELS, kernel)(ctypes.c_void_p(numbers.buffer_info()[0]))
+    if KERNELS.ran_out_of_memory():
+        raise MemoryError("A CPU kernel can't allocate memory.")
 
 
 def encoded(kernel: str, *arguments: Argument) -> list[int]:

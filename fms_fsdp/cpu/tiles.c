@@ -3,10 +3,11 @@
  * The unit multiplies bfloat16 and adds in float32. A float32 is the exact sum of three bfloat16, so float32 rows lose
  * nothing, and sixteen of them cost what one does. A row's result does not depend on the rows beside it.
  */
-#if defined(__AVX512F__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #include <stdlib.h>
 
 #include "vectors.h"
+
+#if defined(__AVX512F__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 
 /* A tile is ROWS lines of LINE bytes: DEPTH inputs of each row, or two inputs of each of LANES outputs. */
 enum { ROWS = 16, LINE = 64, TILE = ROWS * LINE, DEPTH = 32 };
@@ -109,6 +110,8 @@ void multiply_tiles(const struct product *call)
     int64_t row_bytes = call->inputs * (call->bytes == 4 ? 6 : 2);
     int64_t block = (BLOCK_BYTES / row_bytes / (2 * ROWS) + 1) * 2 * ROWS;
     char *tiles = aligned_alloc(LINE, block * row_bytes);
+    if ((out_of_memory = !tiles))
+        return;
 #pragma omp parallel
     {
         configure_tiles();

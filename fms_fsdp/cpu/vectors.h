@@ -2,6 +2,14 @@
 #include <immintrin.h>
 #include <stdint.h>
 
+/* The library holds the text of each of its sources between zeros, by which library.py tells a stale one. */
+#define EMBED(file) __asm__(".pushsection .rodata\n.byte 0\n.incbin \"" file "\"\n.byte 0\n.popsection")
+EMBED(__BASE_FILE__);
+EMBED(__FILE__);
+
+/* Set by a kernel that got no memory, in the thread that called it. */
+extern _Thread_local int out_of_memory;
+
 #ifdef __AVX512F__
 enum { LANES = 16 };
 #else
