@@ -7,7 +7,8 @@ import torch
 
 from fms_fsdp.base.pretrained import load_model
 from fms_fsdp.base.quantized import quantization_of
-from speculator.export.gguf_file import add_tokenizer, finish_file, new_file, splitter
+from speculator.export.gguf_file import finish_file, new_file
+from speculator.export.gguf_vocabulary import add_tokenizer, splitter
 
 MOST_WEIGHTS = 10e9
 # The architectures that both name alike, each with the kinds of RoPE that it may have.
@@ -32,7 +33,7 @@ def write_base(name: str, tokenizer: Any, path: Path, precision: str = "F16") ->
     model = load_model(name, torch.float16 if precision == "F16" else torch.float32)
     config = model.config.to_dict()
     writer = new_file(path, config["model_type"], config)
-    add_tokenizer(writer, tokenizer, config["vocab_size"])
+    add_tokenizer(writer, tokenizer, model.config)
     if templates := tokenizer.chat_template:
         named = isinstance(templates, dict)
         writer.add_chat_template([{"name": key, "template": x} for key, x in templates.items()] if named else templates)

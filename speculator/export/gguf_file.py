@@ -1,13 +1,12 @@
 """A Llama-like model as llama.cpp's GGUF file, from transformers' config and tensor names, and back."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter, TokenType, quants
+from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter, quants
 from torch import Tensor
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -37,16 +36,6 @@ LAYER_MODULES = {
 # In these llama.cpp rotates neighbouring columns of a head, where transformers rotates its two halves.
 ROTATE_NEIGHBOURS = "llama", "eagle3"
 ROTATED = "q_proj.weight", "k_proj.weight"
-# llama.cpp knows how to split text by name. These are the names of the patterns with which a tokenizer may do it.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-SPLITTERS = {
-    ("ByteLevel",): "gpt-2",
-    ("Digits", "ByteLevel"): "smollm",
-    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel"): "llama-bpe",
-    (_WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel"): "qwen2",
-}
 SOURCE_NAMES, OFFSETS = "speculator.tensor_names", "d2t"
 
 
@@ -106,42 +95,6 @@ def read_file(path: Path) -> dict[str, Tensor]:
         return tensors
     except (OSError, ValueError, LookupError) as error:
         raise UserError(f"{path} is damaged, or not from `speculator export` ({error}). Export it again.") from None
-
-
-def splitter(tokenizer: Any) -> str | None:
-    """llama.cpp's name for how this byte-level BPE tokenizer splits text, if it is one that we know."""
-    saved = _saved(tokenizer)
-    steps = (first := saved.get("pre_tokenizer") or {}).get("pretokenizers", [first])
-    if saved.get("model", {}).get("type") != "BPE" or any(step.get("add_prefix_space") for step in steps):
-        return None
-    return SPLITTERS.get(tuple(step.get("pattern", {}).get("Regex", step.get("type")) for step in steps))
-
-
-def add_tokenizer(writer: GGUFWriter, tokenizer: Any, size: int) -> None:
-    """Enough for a drafter, which llama.cpp only compares with its base model. With a known `splitter`, all of it."""
-    saved, added = _saved(tokenizer), tokenizer.added_tokens_decoder
-    names = {number: token for token, number in tokenizer.get_vocab().items()}
-    kinds = dict.fromkeys(names, TokenType.NORMAL)
-    kinds |= {number: TokenType.CONTROL if x.special else TokenType.USER_DEFINED for number, x in added.items()}
-    writer.add_token_list([names.get(number, f"[PAD{number}]") for number in range(size)])
-    writer.add_token_types([kinds.get(number, TokenType.UNUSED) for number in range(size)])
-    if "ByteLevel" in json.dumps(saved.get("decoder")):
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(splitter(tokenizer) or "default")
-        merges = [" ".join(pair) for pair in saved["model"].get("merges", [])]
-        writer.add_token_merges(merges or ["[PAD] [PAD]"])  # it insists on one
-    else:
-        writer.add_tokenizer_model("llama")
-    sample = tokenizer.encode("a")
-    writer.add_add_bos_token(sample[0] == tokenizer.bos_token_id)
-    writer.add_add_eos_token(sample[-1] == tokenizer.eos_token_id)
-    for role in "bos", "eos":
-        if (token := getattr(tokenizer, f"{role}_token_id")) is not None:
-            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
-
-
-def _saved(tokenizer: Any) -> dict[str, Any]:
-    return json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
 
 
 def _gguf_name(name: str) -> str:

@@ -21,7 +21,8 @@ from speculator.drafters.stored import Speculator
 from speculator.export import speculators, transformers
 from speculator.export.converter import Writer
 from speculator.export.gguf_base import can_convert, write_base
-from speculator.export.gguf_file import add_tokenizer, finish_file, new_file
+from speculator.export.gguf_file import finish_file, new_file
+from speculator.export.gguf_vocabulary import add_tokenizer, copy_tokenizer
 from speculator.export.source import GGUF_FILE
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ SAMPLE_PROMPT, SAMPLE_ROWS, SAMPLE_TOKENS = "Explain something that few people k
 
 def write(speculator: Speculator, output: Path) -> None:
     check_replaceable(output, is_export)
-    tokenizer, family = speculator.tokenizer(), family_of(speculator.drafter)
+    family, own = family_of(speculator.drafter), _own_gguf(speculator)
+    tokenizer = None if own else speculator.tokenizer()
     if family == "eagle3" and (speculator.drafter.shape.fc_norm or speculator.drafter.shape.norm_output):
         speculator = _without_own_norms(speculator)
     shape = speculator.drafter.shape
@@ -45,12 +47,15 @@ def write(speculator: Speculator, output: Path) -> None:
     tensors.pop("t2d", None)
     with replacing_folder(output) as partial:
         writer = new_file(partial / GGUF_FILE, layers["model_type"] if family == "llama" else family, layers)
-        add_tokenizer(writer, tokenizer, shape.vocab_size)
+        if own:
+            copy_tokenizer(writer, own.folder() / str(own.gguf_file))
+        else:
+            add_tokenizer(writer, tokenizer, speculator.base_config)
         if family in SETTINGS:
             writer.add_array(f"{family}.target_layers", list(shape.taps))
             SETTINGS[family](writer, shape)
         finish_file(writer, layers, tensors, PRECISION)
-        if not _own_gguf(speculator) and can_convert(speculator.base_config, tokenizer):
+        if not own and can_convert(speculator.base_config, tokenizer):
             write_base(speculator.base_name, tokenizer, partial / BASE_FILE)
         write_json(partial / "config.json", config)
         write_model_card(speculator.describe(), partial, command(speculator, "."))
