@@ -1,7 +1,7 @@
 """The MTP head inside a model's checkpoint: finding its tensors, reading them, and giving them new values."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,8 +65,12 @@ class StoredHead:
     def changed(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The checkpoint's tensors that these weights change, under its names and in its types."""
         self._check_names(weights)
+        return self.as_stored(self._pieces(weights))
+
+    def as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Those of these tensors that differ from the checkpoint's of the same name, in its types."""
         changes = {}
-        for name, piece in self._pieces(weights):
+        for name, piece in tensors:
             piece, before = piece.cpu(), self._values(name, piece.shape)
             if torch.equal(piece, before.to(piece.dtype)):
                 continue

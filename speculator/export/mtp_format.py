@@ -1,10 +1,11 @@
-"""The base model's own checkpoint, with a fine-tuned MTP head in the place of its own."""
+"""The base model's own checkpoint, with a fine-tuned MTP head in the place of its own, and any adapter merged in."""
 
-import filecmp
 import json
 import logging
+import re
 import shlex
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,40 +14,59 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from fms_fsdp.base.model_files import CONFIG
+from fms_fsdp.base.adapters import MERGE_IT
+from fms_fsdp.base.model_files import CONFIG, ModelFiles
 from fms_fsdp.base.pretrained import explaining
 from fms_fsdp.errors import UserError
-from fms_fsdp.folders import CHECKSUMS, check_replaceable, replacing_folder
+from fms_fsdp.folders import CHECKSUMS, check_replaceable, read_json, replacing_folder, write_json
 from speculator.drafters.model_card import write_model_card
 from speculator.drafters.mtp import stored_head
-from speculator.drafters.mtp_checkpoint import StoredHead, find_head
+from speculator.drafters.mtp_checkpoint import INDEX, StoredHead, find_head
 from speculator.drafters.stored import Speculator
 from speculator.export.converter import Writer
+from speculator.export.merged_adapter import merged_weights
 
 log = logging.getLogger(__name__)
-# Weights that the index does not name are another copy of the model, which would still hold the old head.
-WEIGHT_FILES = "*.safetensors", "*.bin", "*.bin.index.json", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.h5", "*.msgpack"
+# What loaders read beside the weights, and the terms. Anything else in a model's folder may be private.
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tiktoken.model", "*.tiktoken", "chat_template.jinja", "chat_template.json"),
+)
+MODEL_FILES = (
+    *(CONFIG, INDEX, "generation_config.json", "*processor_config.json", "hf_quant_config.json"),
+    *("quantize_config.json", "LICEN[CS]E*", "NOTICE*"),
+)
+HEAD = "lm_head.weight"
 
 
 def write(speculator: Speculator, output: Path) -> None:
     drafter: Any = speculator.drafter
     # The commit that it was trained on, since the hub's model may have changed.
     commit = speculator.base_commit
-    stored = stored_head(f"{speculator.base_model}@{commit}" if commit else speculator.base_name)
-    source, shards = _folder(stored), sorted(set(stored.shards.values()))
+    name = f"{speculator.base_model}@{commit}" if commit else speculator.base_name
+    stored = stored_head(name)
+    source, shards = _folder(stored.files), sorted(set(stored.shards.values()))
     if output.exists() and output.samefile(source):
         raise UserError(f"{output} is the base model itself. Choose another --output.")
     check_replaceable(output, lambda folder: _is_export_of(folder, source, shards))
-    changes = stored.changed(drafter.own_weights())
-    rewritten = {stored.shards[name] for name in changes}
+    changes, files = stored.changed(drafter.own_weights()), _own_files(source)
+    if (named := ModelFiles.named(name)).adapted_model():
+        changes |= _adapter_changes(name, stored, speculator.trust_remote_code)
+        if named.find("tokenizer_config.json"):  # fine-tuning often changes the chat template
+            files = [file for file in files if not any(map(file.match, TOKENIZER_FILES))]
+            files += _matching(_folder(named), TOKENIZER_FILES)
+    places = {HEAD: shards[-1]} | stored.shards
+    rewritten = {places[name] for name in changes}
     with replacing_folder(output) as partial:
-        for file in source.iterdir():
-            if file.is_file() and not any(map(file.match, (".*", *WEIGHT_FILES))):
-                shutil.copyfile(file, partial / file.name)  # not linked, since users edit these
+        for file in files:
+            shutil.copyfile(file, partial / file.name)  # not linked, since users edit these
+        if HEAD in changes.keys() - stored.shards.keys():
+            _untie(partial, places[HEAD])
         for shard in shards:
             if shard in rewritten:
-                _rewrite(stored.path(shard), partial / shard, changes)
+                _rewrite(stored.path(shard), partial / shard, {k: x for k, x in changes.items() if places[k] == shard})
             else:
                 _link(stored.path(shard).resolve(), partial / shard)
         write_model_card(speculator.describe(), partial, command(speculator, "."))
@@ -72,15 +92,47 @@ def command(speculator: Speculator, path: str) -> str:
     return f"{vllm_command(speculator, path)}\n# or\n{sglang_command(speculator, path)}"
 
 
-def _folder(stored: StoredHead) -> Path:
-    """With every file but the weights, which are fetched one by one."""
-    files = stored.files
+def _folder(files: ModelFiles) -> Path:
+    """Without the weights, which are fetched one by one."""
     if Path(files.repository).is_dir():
         return Path(files.repository)
-    with explaining(stored.model):
-        return Path(
-            snapshot_download(files.repository, revision=files.revision, ignore_patterns=[*WEIGHT_FILES, "*/*"])
-        )
+    patterns = {"allow_patterns": [*MODEL_FILES, *TOKENIZER_FILES, "*.py"], "ignore_patterns": ["*/*"]}
+    with explaining(files.repository):
+        return Path(snapshot_download(files.repository, revision=files.revision, **patterns))
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """With the code that the configs name, and the code that it imports."""
+    files = _matching(folder, MODEL_FILES + TOKENIZER_FILES)
+    maps = json.dumps([read_json(file).get("auto_map") for file in files if file.name.endswith(CONFIG)])
+    code = _matching(folder, {f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', maps)})
+    with explaining(str(folder)):
+        return [*files, *code, *(Path(imported) for file in code for imported in get_relative_import_files(file))]
+
+
+def _adapter_changes(name: str, stored: StoredHead, trust_remote_code: bool) -> dict[str, Tensor]:
+    dtype = stored.tensor(f"{stored.prefix}{stored.parts['norm']}weight").dtype  # a norm is never quantized
+    merged = merged_weights(name, stored.files, dtype, trust_remote_code)
+    new = {key: merged.pop(key) for key in merged.keys() - stored.shards.keys()}
+    if strays := new.keys() - {HEAD}:
+        raise UserError(f"The adapter {name} changes {min(strays)}, which its model's checkpoint lacks. {MERGE_IT}")
+    return stored.as_stored(merged.items()) | new
+
+
+def _untie(folder: Path, shard: str) -> None:
+    """For an LM head that an adapter has parted from the embedding."""
+    config = read_json(folder / CONFIG)
+    for part in config, config.get("text_config", {}):
+        part["tie_word_embeddings"] = False
+    write_json(folder / CONFIG, config)
+    if (folder / INDEX).exists():
+        index = read_json(folder / INDEX)
+        index["weight_map"][HEAD] = shard
+        write_json(folder / INDEX, index)
 
 
 def is_export(folder: Path) -> bool:
@@ -91,16 +143,21 @@ def _is_export_of(folder: Path, source: Path, shards: list[str]) -> bool:
     """Of this same checkpoint, so that no shard of another is left behind."""
     return (
         is_export(folder)
-        and filecmp.cmp(folder / CONFIG, source / CONFIG, shallow=False)
+        and _settings(read_json(folder / CONFIG)) == _settings(read_json(source / CONFIG))
         and sorted(file.name for file in folder.glob("*.safetensors")) == shards
     )
 
 
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """All but what `_untie` changes."""
+    parts = {key: _settings(value) if isinstance(value, dict) else value for key, value in config.items()}
+    return parts | {"tie_word_embeddings": None}
+
+
 def _rewrite(shard: Path, target: Path, changes: dict[str, Tensor]) -> None:
     with safe_open(shard, "pt") as stored:
-        names = stored.keys()
-        tensors = {name: changes[name] if name in changes else stored.get_tensor(name) for name in names}
-        save_file(tensors, target, stored.metadata())
+        kept = {name: stored.get_tensor(name) for name in set(stored.keys()) - changes.keys()}
+        save_file(kept | changes, target, stored.metadata())
 
 
 def _link(shard: Path, target: Path) -> None:

@@ -19,8 +19,10 @@ from drafters.mtp_models import (
     read_shards,
     save_shards,
     save_with_head,
+    stock_model,
 )
-from tiny import save_tiny
+from peft import LoraConfig, get_peft_model
+from tiny import save_tiny, tiny_tokenizer
 
 from fms_fsdp.errors import UserError
 from speculator.cli import main
@@ -28,6 +30,7 @@ from speculator.drafters.fp8_blocks import FP8, dequantized, requantized
 from speculator.drafters.mtp import MTP, stored_head
 from speculator.drafters.stored import Speculator, read_speculator
 from speculator.export import export
+from speculator.export.merged_adapter import check_mergeable
 
 HEAD = "mtp.", f"model.layers.{LAYERS}."
 PREFIX = HEAD[1]
@@ -132,16 +135,18 @@ def test_experts_that_a_checkpoint_stacks_are_read_and_written_stacked(tmp_path)
     assert "mtp.layers.0.mlp.experts.gate_up_proj" in differing(model, tmp_path / "out")
 
 
-def in_fp8(model, block=(8, 12)):
+def in_fp8(model, block=(8, 12), shard=2, part="proj"):
     """Its head's matrices as DeepSeek-V3 stores them. Blocks do not divide them, as there."""
 
     def quantize(shards):
-        for name, matrix in list(shards[2].items()):
-            if "proj" in name:
+        for name, matrix in list(shards[shard].items()):
+            if part in name:
                 blocks = [row.split(block[1], dim=1) for row in matrix.split(block[0])]
-                shards[2][f"{name}_scale_inv"] = torch.tensor([[x.abs().max() / 448 for x in row] for row in blocks])
+                shards[shard][f"{name}_scale_inv"] = torch.tensor(
+                    [[x.abs().max() / 448 for x in row] for row in blocks]
+                )
                 rows = [torch.cat([x / (x.abs().max() / 448) for x in row], dim=1) for row in blocks]
-                shards[2][name] = torch.cat(rows).to(FP8)
+                shards[shard][name] = torch.cat(rows).to(FP8)
 
     edit_shards(model, quantize)
     config = json.loads((model / "config.json").read_text())
@@ -165,6 +170,80 @@ def test_a_head_in_fp8_is_read_and_written_in_fp8(freeze_experts, model, tmp_pat
     assert any(".experts." in name for name in differing(model, tmp_path / "out")) != freeze_experts
     again = MTP.read(stored_head(str(tmp_path / "out")), base, exact.shape)
     torch.testing.assert_close(again.own_weights(), drafter.own_weights(), atol=1e-4, rtol=2**-3)
+
+
+def save_adapter(folder, model, **settings):
+    """Gives peft's own model."""
+    torch.manual_seed(0)
+    adapted = get_peft_model(stock_model(model), LoraConfig(r=4, **{"target_modules": ["o_proj"], **settings}))
+    for weight in adapted.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+def tie(model):
+    edit_shards(model, lambda shards: shards[1].pop("lm_head.weight"))
+    config = json.loads((model / "config.json").read_text())
+    config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"] = True
+    (model / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tied", "settings"),
+    [
+        ("glm4_moe", False, {"use_dora": True, "modules_to_save": ["lm_head"]}),
+        ("qwen3_next", False, {"target_parameters": ["mlp.experts.down_proj"]}),
+        ("qwen3_5", True, {"target_modules": ["o_proj", "qkv"]}),  # the second is in the vision tower
+        ("qwen3_5", True, {"target_modules": ["q_proj", "lm_head"]}),
+    ],
+)
+@torch.no_grad()
+def test_an_export_for_an_adapter_is_the_fine_tuned_model(architecture, tied, settings, tmp_path):
+    model, output = Path(save_with_head(tmp_path / "model", architecture)), tmp_path / "out"
+    if tied:
+        tie(model)
+    adapted, tokens = save_adapter(tmp_path / "lora", model, **settings), random_tokens(1, 12)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "The adapter's."
+    tokenizer.save_pretrained(tmp_path / "lora")
+    speculator, logits = tuned(tmp_path / "lora"), adapted(tokens).logits
+    assert not torch.allclose(stock_model(model)(tokens).logits, logits, atol=0.01)
+    for _ in "a first export", "and one in its place":
+        export(speculator, "mtp", output)
+
+    torch.testing.assert_close(stock_model(output)(tokens).logits, logits, atol=1e-4, rtol=1e-4)
+    base, head = opened(output)
+    torch.testing.assert_close(head.own_weights(), speculator.drafter.own_weights())
+    assert base.tokenizer.chat_template == "The adapter's." and not list(output.glob("adapter*"))
+    if "qkv" in settings.get("target_modules", ()):
+        assert "model.visual.blocks.0.attn.qkv.weight" in differing(model, output)
+
+
+def test_an_adapter_is_merged_into_fp8_and_refused_on_packed_weights(tmp_path):
+    model, name = Path(save_with_head(tmp_path / "model", "glm4_moe")), "model.layers.0.self_attn.o_proj.weight"
+    merged = save_adapter(tmp_path / "lora", model, layers_to_transform=0).merge_and_unload().state_dict()[name]
+    speculator, stock = tuned(tmp_path / "lora"), read_checkpoint(model)[name]
+    in_fp8(model, (8, 8), shard=0, part=name)
+    export(speculator, "mtp", tmp_path / "out")
+    written = read_checkpoint(tmp_path / "out")
+    change = dequantized(written[name], written[f"{name}_scale_inv"], (8, 8)) - stock
+    assert float((change * (merged - stock)).sum() / (merged - stock).square().sum()) == pytest.approx(1, abs=0.1)
+
+    speculator.base_config.quantization_config = {"quant_method": "awq"}
+    with pytest.raises(UserError, match="cannot be merged into awq"):
+        check_mergeable(speculator.base_name, speculator.base_config)
+
+
+def test_an_export_holds_only_the_models_own_files(model, tmp_path):
+    speculator, stock = tuned(model), {file.name for file in model.iterdir()}
+    config = json.loads((model / "config.json").read_text()) | {"auto_map": {"AutoModel": "modeling.Model"}}
+    own = {"config.json": json.dumps(config), "modeling.py": "from .layers import Layer", "layers.py": "", "NOTICE": ""}
+    private = ["chats.jsonl", "serve.env", "train.py", "trainer_state.json", "my_config.json", "notes.txt"]
+    for name, text in (own | dict.fromkeys(private, "{}")).items():
+        (model / name).write_text(text)
+    export(speculator, "mtp", tmp_path / "out")
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {*stock, *own, "README.md", ".checksums.json"}
 
 
 def test_changes_far_smaller_than_a_step_of_fp8_survive_on_average():
