@@ -4,19 +4,23 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
 
 from fms_fsdp.base.base_options import BaseOptions
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.loading import load_description
 from fms_fsdp.base.model_names import canonical_name
+from fms_fsdp.base.pretrained import load_config
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_replaceable
 from fms_fsdp.mesh import World
+from speculator.drafters.stored import Speculator
 from speculator.export import export as export_speculator
 from speculator.export import is_export
 from speculator.export.hub import check_repository, push
 from speculator.settings.export_settings import ExportConfig
-from speculator.storage.locate import base_name_of, find_ours, find_speculator
+from speculator.storage.locate import base_name_of, check_fit, find_ours, find_speculator
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +32,22 @@ def export(config: ExportConfig) -> None:
     speculator = find_ours(config.speculator_path) or find_speculator(config.speculator_path, _base_of_export(config))
     speculator = replace(speculator, trust_remote_code=config.trust_remote_code)
     if config.model_path:
-        speculator = replace(speculator, base_name=canonical_name(config.model_path), base_commit=None)
-    if repository and Path(speculator.base_model).is_absolute():
-        log.warning("The export names a local folder as its base model. For others, give its hub name as --model_path.")
+        speculator = _for_model(speculator, config.model_path)
     with TemporaryDirectory() as temporary:
         output = Path(config.output or Path(temporary, "export")).expanduser()
         export_speculator(speculator, config.format, output)
         if config.output:
             log.info("Wrote %s. Its README.md gives the command that serves it.", config.output)
         if repository:
-            push(output, repository)
+            push(output, repository, speculator.base_model)
+
+
+def _for_model(speculator: Speculator, model_path: str) -> Speculator:
+    """The model's config tells whether it fits, so its weights are not fetched."""
+    name = canonical_name(model_path)
+    model: Any = SimpleNamespace(name=name, config=load_config(name, speculator.trust_remote_code))
+    check_fit(speculator, model)
+    return replace(speculator, base_name=name, base_config=model.config, base_commit=None)
 
 
 def _base_of_export(config: ExportConfig) -> BaseDescription:

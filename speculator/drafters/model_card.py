@@ -67,9 +67,13 @@ def _cell(value: Any) -> str:
     return _code(str(value)).replace("|", r"\|")
 
 
-def _code(text: str) -> str:
+def printable(text: str) -> str:
     """On one line, since a line break could start a new block."""
-    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _code(text: str) -> str:
+    text = printable(text)
     return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
 
 

@@ -74,7 +74,9 @@ def _dflash(speculator: Speculator) -> Contents:
         "sliding_window_non_causal": not shape.causal_layers,
         **dspark_config(shape),
     }
-    return _contents(speculator, _dflash_method(speculator), layer_config(speculator), settings)
+    # vLLM reads the type here alone. Only bfloat16 keeps it out of a base model's float16, where it may overflow.
+    layers = layer_config(speculator) | {"dtype": "bfloat16"}
+    return _contents(speculator, _dflash_method(speculator), layers, settings)
 
 
 def _load_dflash(source: Source) -> Drafter:

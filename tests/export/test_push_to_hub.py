@@ -8,9 +8,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
+from drafters.drafting import make_drafter
+from drafters.mtp_models import opened, read_checkpoint, save_with_head
 from huggingface_hub import ModelCard, constants, get_token
+from safetensors.torch import load_file, save_file
+from tiny import save_tiny, tiny_base
 
+from fms_fsdp.folders import changed_files
 from speculator.cli import main
+from speculator.drafters.stored import Speculator, write_speculator
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -111,3 +118,44 @@ def test_a_push_that_cannot_work_is_refused_before_the_export(hub, run, refusal,
     monkeypatch.delenv("HF_TOKEN")
     assert get_token() is None and "hf auth login" in refusal(push, run, "gguf", output)
     assert len(hub.files) == 1 and not (tmp_path / "out").exists()
+
+
+def downloaded(hub, folder):
+    """What went up, which must be whole, and name no folder of this machine."""
+    folder.mkdir()
+    for name, content in hub.files.items():
+        assert b"secret" not in content and folder.parent.name.encode() not in content, name
+        (folder / name).write_bytes(content)
+    assert not changed_files(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("mlp", "fms"), ("mlp", "arctic"), ("dflash", "speculators"), ("eagle3", "sglang")]
+    + [("llama", format) for format in ("transformers", "gguf")],
+)
+def test_no_local_path_goes_up(family, format, hub, tmp_path):
+    model, base = save_tiny(tmp_path / 'Bob\'s "é" \\ secret' / "model"), tiny_base()
+    write_speculator(Speculator(make_drafter(family, base), model, base.config), tmp_path / "secret run")
+    push(tmp_path / "secret run", format, f"--output={tmp_path}/out")
+    assert "BASE_MODEL" in (downloaded(hub, tmp_path / "down") / "README.md").read_text()
+    assert "secret" in (tmp_path / "out/config.json").read_text()
+
+
+def test_no_path_goes_up_with_the_files_of_a_whole_model(hub, tmp_path):
+    model = tmp_path / "secret"
+    base, head = opened(save_with_head(model, "glm4_moe"))
+    write_speculator(Speculator(head, base.name, base.config), tmp_path / "run")
+    left_by_tools = {
+        "config.json": {"_name_or_path": "secret/checkpoint-5", "calibration": {"data": ["/secret/chats.jsonl"]}},
+        "tokenizer_config.json": {"tokenizer_file": "~/secret/tokenizer.json", "pad_token": "/no/think"},
+    }
+    for name, more in left_by_tools.items():
+        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | more))
+    shard = min(model.glob("*.safetensors"))
+    save_file({k: x.clone() for k, x in load_file(shard).items()}, shard, {"format": "pt", "args": "--in /secret/x"})
+    (model / "serve.env").write_text("KEY=secret")
+    push(tmp_path / "run", "mtp")
+    torch.testing.assert_close(read_checkpoint(downloaded(hub, tmp_path / "down")), read_checkpoint(model))
+    assert b"/no/think" in hub.files["tokenizer_config.json"] and b"secret" in shard.read_bytes()
