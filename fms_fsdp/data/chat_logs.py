@@ -6,7 +6,7 @@ from typing import Any
 from fms_fsdp.data.chat_streams import whole_response
 from fms_fsdp.data.examples import BadRow, Message, answer
 from fms_fsdp.data.messages import has_speaker, read_messages, read_transcript
-from fms_fsdp.data.values import as_fields, as_list, as_text, first, is_false, unquoted
+from fms_fsdp.data.values import as_fields, as_list, as_text, first, is_false, plain_name, unquoted
 
 REQUESTS = ("request", "request_body", "requestbody", "body", "params", "proxy_server_request", "modelinput", "input")
 RESPONSES = ("response", "response_body", "responsebody", "result", "modeloutput", "output")
@@ -122,7 +122,7 @@ def _reasoning(request: dict[str, Any]) -> tuple[Any, bool | None]:
     if thinking:
         return effort, thinking.get("type") not in ("disabled", "between_tools")
     if effort is not None:
-        return effort, effort not in ("none", "off")
+        return effort, plain_name(effort) not in ("none", "off")
     switch = first(reasoning, "enabled", "enable") if think is None else think
     return None, None if switch is None else not is_false(switch)
 

@@ -256,6 +256,7 @@ def shown(documents, expression, fields, response=RESPONSE):
         ({}, ",,", ",,"),
         ({"reasoning_effort": "high"}, "True,high,", "True,high,True"),
         ({"reasoning_effort": "none"}, "False,none,", "False,none,False"),
+        ({"reasoning_effort": "None"}, "False,None,", "False,None,False"),
         ({"reasoning": {"effort": "minimal"}}, "True,minimal,", "True,minimal,True"),
         ({"reasoning": {"enabled": True}}, "True,,", "True,,True"),
         ({"output_config": {"effort": "max"}}, "True,max,", "True,max,True"),
