@@ -18,6 +18,11 @@ def most_ranks(config: Any) -> int:
     return math.gcd(heads, config.hidden_size)
 
 
+def feed_forward_ranks(config: Any) -> int:
+    """As `most_ranks`, for a feed-forward network: the base model splits only where its own does."""
+    return math.gcd(most_ranks(config), _count(config, "intermediate_size"))
+
+
 def choose_heads(config: Any, width: int, heads: int | None, widest: int) -> dict[str, int]:
     """The fields of a shape. `heads` is the user's count, if any, and `widest` the head width that the family likes."""
     if heads is not None and (heads < 1 or width % (2 * heads)):
@@ -32,7 +37,7 @@ def choose_heads(config: Any, width: int, heads: int | None, widest: int) -> dic
     room = {size: _key_columns(config, size) for size in sizes if size.bit_count() == 1}
     if heads is None:
         # 128 and 64 are the widths that every engine's attention kernels take.
-        head_width = next((n for n in (128, *range(64, 2, -2)) if n <= min(widest, width, *room.values())), 2)
+        head_width = next((n for n in (128, 64, 32, 16, 8, 4) if n <= min(widest, width, *room.values())), 2)
         heads = max([step, *(n for n in _divisors(width) if n % step == 0 and n * head_width <= width)])
     else:
         head_width = width // heads

@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fms_fsdp.errors import UserError
-from speculator.drafters.heads import choose_heads, most_ranks
+from speculator.drafters.heads import choose_heads, feed_forward_ranks, most_ranks
 from speculator.drafters.interface import FamilySettings, FamilyShape
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, [..., 1, head width]
@@ -55,14 +55,13 @@ def common_shape(config: Any, settings: TransformerSettings, width: int, widest:
     """The fields of a new drafter's shape that every family chooses alike. `widest` is the width of a head."""
     if settings.speculator_width not in (None, width):
         raise UserError(f"This drafter is as wide as its base model, {width}. Leave out --speculator_width.")
-    ranks = most_ranks(config)
-    widest = widest or (128 if width >= max(2048, 128 * ranks) else 64)
+    widest = widest or (128 if width >= max(2048, 128 * most_ranks(config)) else 64)
     return {
         **settings.common(config),
         **choose_heads(config, width, settings.speculator_attention_heads, widest),
         "width": width,
         "layers": settings.speculator_layers,
-        "inner_width": rounded_up(8 * width / 3, math.lcm(64, ranks)),
+        "inner_width": rounded_up(8 * width / 3, math.lcm(64, feed_forward_ranks(config))),
     }
 
 

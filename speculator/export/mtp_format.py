@@ -96,9 +96,11 @@ def _folder(files: ModelFiles) -> Path:
     """Without the weights, which are fetched one by one."""
     if Path(files.repository).is_dir():
         return Path(files.repository)
-    patterns = {"allow_patterns": [*MODEL_FILES, *TOKENIZER_FILES, "*.py"], "ignore_patterns": ["*/*"]}
+    wanted = [*MODEL_FILES, *TOKENIZER_FILES, "*.py"]
     with explaining(files.repository):
-        return Path(snapshot_download(files.repository, revision=files.revision, **patterns))
+        return Path(
+            snapshot_download(files.repository, revision=files.revision, allow_patterns=wanted, ignore_patterns="*/*")
+        )
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:

@@ -47,7 +47,7 @@ def new_shape(family, config, **flags):
 
 def config_of(width, heads, key_heads, head_width):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": head_width}
-    return Qwen3Config(hidden_size=width, num_hidden_layers=8, **sizes)
+    return Qwen3Config(hidden_size=width, intermediate_size=4 * width, num_hidden_layers=8, **sizes)
 
 
 def engines_split(heads, key_heads, ranks):
@@ -90,6 +90,11 @@ def test_latent_attention_bounds_the_cache_and_a_model_without_attention_does_no
 def test_eagle3_has_wide_heads_unless_their_count_is_given(model, flags, heads):
     shape = new_shape("eagle3", config_of(*PUBLISHED[model]), **flags)
     assert (shape.heads, shape.key_heads, shape.head_width) == heads
+
+
+def test_feed_forward_units_are_not_rounded_for_a_split_that_the_model_cannot_make():
+    config = LlamaConfig(hidden_size=576, num_attention_heads=9, intermediate_size=1536)
+    assert new_shape("eagle3", config).inner_width == 1536
 
 
 @pytest.mark.parametrize("family", TRANSFORMERS)
