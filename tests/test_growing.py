@@ -82,7 +82,7 @@ def test_an_extension_killed_at_any_point_resumes_bit_for_bit(runs, train, tmp_p
         (Trainer, "step", 2),  # before the extension's first checkpoint
         (Trainer, "step", 4),
         (training, "write_speculator", 1),
-        (folders, "_move_files", 1),
+        (folders, "_update", 1),
     ]
     for owner, name, fatal in points:
         with monkeypatch.context() as patch, pytest.raises(Killed):

@@ -44,10 +44,8 @@ class Speculator:
     @classmethod
     def trained_on(cls, base: BaseDescription, drafter: Drafter, tokenizer_path: str | None = None) -> "Speculator":
         commit = None if Path(base.name).is_absolute() else ModelFiles.named(base.name).folder().name
-        chat, tokenizer_path = (
-            chat_options(base.tokenizer).overrides(),
-            tokenizer_path and canonical_name(tokenizer_path),
-        )
+        chat = chat_options(base.tokenizer).overrides()
+        tokenizer_path = tokenizer_path and canonical_name(tokenizer_path)
         return cls(drafter, base.name, base.config, chat=chat, base_commit=commit, tokenizer_path=tokenizer_path)
 
     @property
