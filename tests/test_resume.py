@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import yaml
 from conftest import SMALL_RUN
 from safetensors.torch import load_file
@@ -19,7 +20,10 @@ from transformers import AutoTokenizer
 import speculator
 from fms_fsdp.base import loading
 from fms_fsdp.base.fingerprint import model_fingerprint
+from fms_fsdp.base.pretrained import load_tokenizer
 from speculator.cli import main
+from speculator.drafters.stored import Speculator
+from speculator.export.transformers import add_tokenizer
 from speculator.settings.train_settings import TrainConfig
 from speculator.storage.plan_file import ASKED, read_plan, write_plan
 from speculator.storage.run_folder import RunFolder
@@ -190,6 +194,15 @@ def test_the_speculator_remembers_its_tokenizer(train, tmp_path, monkeypatch):
     (tmp_path / "private").rename(tmp_path / "moved")
     with pytest.raises(speculator.UserError, match="give --tokenizer_path"):
         speculator.load(run, device="cpu")
+
+
+def test_an_export_holds_a_sentencepiece_tokenizer_as_it_was(tmp_path):
+    lines, own = iter(["the quick brown fox jumps over the lazy dog"] * 50), tmp_path / "own.model"
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_prefix=tmp_path / "own", vocab_size=30)
+    (export := tmp_path / "export").mkdir()
+    add_tokenizer(Speculator(None, "model", None, tokenizer_path=str(own)), export)
+    expected = sentencepiece.SentencePieceProcessor(str(own)).encode("the fox", add_bos=True)
+    assert load_tokenizer(str(export)).encode("the fox") == expected
 
 
 def test_python_sees_a_stop_as_stopped_and_resumes_with_the_runs_settings(copy_of, tiny_folder, monkeypatch):

@@ -94,7 +94,8 @@ def _without_own_norms(speculator: Speculator) -> Speculator:
         "weights. That loses a little acceptance: evaluate the export, or train with --engine=llama.cpp."
     )
     drafter: Any = speculator.drafter
-    base = load_base(BaseOptions(speculator.base_name, trust_remote_code=speculator.trust_remote_code), World())
+    options = BaseOptions(speculator.base_name, trust_remote_code=speculator.trust_remote_code)
+    base = load_base(replace(options, tokenizer_path=speculator.tokenizer_path), World())
     turn = Turn(Prompt.from_text(SAMPLE_PROMPT).tokens(base.tokenizer), SAMPLE_TOKENS)
     sample = generate(base, [Request([turn], [row]) for row in range(SAMPLE_ROWS)], drafter.taps)
     return replace(speculator, drafter=drafter.cpu().with_one_input_norm(sample), figures={})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from fms_fsdp.base.pretrained import SentencePiece
 from fms_fsdp.errors import UserError
 from speculator.drafters.interface import Drafter
 from speculator.drafters.llama import Llama, LlamaShape
@@ -44,7 +45,11 @@ def contents(speculator: Speculator) -> Contents:
 
 def add_tokenizer(speculator: Speculator, folder: Path) -> None:
     try:
-        speculator.tokenizer().save_pretrained(folder)
+        tokenizer = speculator.tokenizer()
+        if isinstance(tokenizer, SentencePiece):  # its config would name a class of ours
+            tokenizer.save_vocabulary(str(folder))
+        else:
+            tokenizer.save_pretrained(folder)
     except UserError as error:
         log.warning("The export has no tokenizer. %s Or give the base model as --model_path.", error)
 
