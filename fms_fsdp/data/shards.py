@@ -2,12 +2,16 @@
 
 Ours keep checksums in Arrow's metadata, which other readers ignore: one of the schema, and in each record batch one
 for each block of each column. A read checks only the blocks that it touches. The first release wrote none.
+
+A document may continue a prefix that many share, which is then stored once, as the one document of a shard beside it.
 """
 
 import hashlib
 import itertools
 import json
 import math
+import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +30,7 @@ from fms_fsdp.folders import check_version, replacing_file
 # and any number of columns of hidden states: the bits of bfloat16, as int16 of shape [tokens, width].
 Document = dict[str, np.ndarray]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TOKEN_COLUMNS = ("tokens", "input_ids", "token_ids")
 BLOCK_BYTES = 1 << 16
 _PREFIX = "speculator."
@@ -47,8 +51,15 @@ def tokenizer_identity(tokenizer: Any) -> dict[str, str]:
     }
 
 
-def write_shard(path: Path, documents: Iterable[Document], identity: dict[str, str]) -> None:
-    """The first document decides the columns. The file appears whole or not at all."""
+def prefix_name(length: int | str, content: str) -> str:
+    """Of the shard that holds a prefix, given its whole length and a hash of what it is."""
+    return f"prefix_{length}_{content}.arrow"
+
+
+def write_shard(
+    path: Path, documents: Iterable[Document], identity: dict[str, str], prefixes: Sequence[str] = ()
+) -> None:
+    """The first document decides the columns. `prefixes` names the one that each continues, if any."""
     remaining = iter(documents)
     first = list(itertools.islice(remaining, 1))
     schema = pa.schema(_fields(first[0] if first else {}))
@@ -63,9 +74,10 @@ def write_shard(path: Path, documents: Iterable[Document], identity: dict[str, s
     ):
         pairs = itertools.pairwise(itertools.chain(first, remaining, [{}]))
         for number, (document, following) in enumerate(pairs):
-            batch = _batch(document, schema)
-            seed = _seed(number, len(batch), last=not following)
-            writer.write_batch(batch, {_PREFIX + n: _checksums(_values(batch, n), seed) for n in schema.names})
+            batch, prefix = _batch(document, schema), prefixes[number] if prefixes else ""
+            seed = _seed(number, len(batch), not following, prefix)
+            entries = {name: _checksums(_values(batch, name), seed) for name in schema.names} | {"prefix": prefix}
+            writer.write_batch(batch, {_PREFIX + key: value for key, value in entries.items() if value})
 
 
 def _fields(document: Document) -> dict[str, pa.DataType]:
@@ -102,9 +114,9 @@ def _schema_checksum(schema: pa.Schema, metadata: dict[str, str], empty: bool) -
     return digest([schema.names, types, metadata, empty])
 
 
-def _seed(number: int, length: int, last: bool) -> int:
-    """Ties a document's checksums to its place and length, so that a lost or shortened document shows too."""
-    return length << 32 | number << 1 | last
+def _seed(number: int, length: int, last: bool, prefix: str) -> int:
+    """Ties a document's checksums to its place, length and prefix, so that a lost or shortened document shows too."""
+    return (length << 32 | number << 1 | last) ^ zlib.crc32(prefix.encode())
 
 
 def _checksums(values: np.ndarray, seed: int) -> str:
@@ -196,7 +208,10 @@ class Shard:
         ours = bool(self.identity)
         if ours:
             version = self.identity.pop("format_version", "")
-            check_version({"format_version": int(version) if version.isdecimal() else version}, FORMAT_VERSION, path)
+            if version != "1":  # which has no prefixes, and is otherwise the same
+                check_version(
+                    {"format_version": int(version) if version.isdecimal() else version}, FORMAT_VERSION, path
+                )
         tokens = token_column(schema, None if ours else col_name)
         if tokens is None:
             raise UserError(
@@ -207,7 +222,7 @@ class Shard:
         self.masked = ours and "mask" in names
         self.columns = frozenset(names if ours else ()) - {"tokens", "mask"}
         if self._checksummed and len(self):
-            self.read(len(self) - 1)  # fails if documents were lost after it
+            self._read_own(len(self) - 1)  # fails if documents were lost after it
 
     def __len__(self) -> int:
         return self._reader.num_record_batches
@@ -223,14 +238,28 @@ class Shard:
                 )
 
     def read(self, number: int, columns: Sequence[str] = (), start: int = 0, stop: int | None = None) -> Document:
-        """Positions `start` to `stop` of one document. Hidden states are views of the file."""
+        """Positions `start` to `stop` of one document. Hidden states after its prefix are views of the file."""
+        prefix, shared = self.prefix(number)
+        own = self._read_own(number, columns, max(start - shared, 0), None if stop is None else max(stop - shared, 0))
+        if prefix is None or start >= shared:
+            return own
+        before = Shard(prefix).read(0, columns, start, stop)
+        return {name: np.concatenate([before[name], values]) for name, values in own.items()}
+
+    def prefix(self, number: int) -> tuple[Path | None, int]:
+        """The shard whose text this document continues, and that text's length."""
+        with _naming_damage(self.path):
+            name = re.fullmatch(prefix_name(r"(\d+)", "[0-9a-f]+"), self._batch(number)[1].get("prefix", ""))
+        return (self.path.with_name(name[0]), int(name[1])) if name else (None, 0)
+
+    def _read_own(self, number: int, columns: Sequence[str] = (), start: int = 0, stop: int | None = None) -> Document:
         if missing := set(columns) - self.columns:
             raise UserError(f"{self.path} has no column {min(missing)}. Make the shards again with that column.")
         with _naming_damage(self.path):
             batch, checksums = self._batch(number)
             if self._delimiters:
                 return {"tokens": self._delimiters.apply(_values(batch, self._tokens), start, stop)}
-            document, seed = {}, _seed(number, len(batch), last=number == len(self) - 1)
+            document, seed = {}, _seed(number, len(batch), number == len(self) - 1, checksums.get("prefix", ""))
             for name in self._tokens, *["mask"] * self.masked, *columns:
                 values = _values(batch, name)
                 if self._checksummed and not _matches(values, seed, checksums.get(name, ""), start, stop):
@@ -271,8 +300,9 @@ def is_intact(path: Path) -> bool:
     """Whether a shard is there and all of it can be read, so that its maker need not write it again."""
     try:
         shard = Shard(path)
-        for number in range(len(shard)):
-            shard.read(number, sorted(shard.columns))
+        prefixes = [shard.prefix(number) for number in range(len(shard))]
+        for number, (_, shared) in enumerate(prefixes):
+            shard.read(number, sorted(shard.columns), shared)
     except DamagedFile:
         return False
-    return True
+    return all(is_intact(prefix) for prefix, _ in set(prefixes) if prefix)

@@ -228,8 +228,8 @@ def test_another_tokenizer_template_or_version_is_refused(tmp_path, monkeypatch)
         open_corpus(text, byte_tokenizer(extra=["zz"]))
     with pytest.raises(UserError, match=r"a\.arrow was made with another template"):
         open_corpus(tmp_path / "chat", byte_tokenizer("brackets"))
-    monkeypatch.setattr("fms_fsdp.data.shards.FORMAT_VERSION", 2)
-    with pytest.raises(UserError, match="format version 1"):
+    monkeypatch.setattr("fms_fsdp.data.shards.FORMAT_VERSION", 1)
+    with pytest.raises(UserError, match="format version 2"):
         open_corpus(tmp_path / "chat")
 
 
