@@ -21,7 +21,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.folders import replacing_file
 
 # Part of every cache file's name, so a release with another layout builds its own.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _CHECKSUM_BYTES = 8
 
 
