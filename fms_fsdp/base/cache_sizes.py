@@ -28,7 +28,7 @@ def suits_fast_path(config: Any) -> bool:
 
 
 def layer_types(config: Any) -> list[str]:
-    attends = getattr(config, "num_attention_heads", None)
+    attends = getattr(config.per_layer_config[0], "num_attention_heads", None)
     windowed = getattr(config, "sliding_window", None)
     usual = "recurrent" if not attends else "sliding_attention" if windowed else "full_attention"
     return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers

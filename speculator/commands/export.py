@@ -31,6 +31,8 @@ def export(config: ExportConfig) -> None:
     repository = config.push_to_hub and check_repository(config.push_to_hub)
     speculator = find_ours(config.speculator_path) or find_speculator(config.speculator_path, _base_of_export(config))
     speculator = replace(speculator, trust_remote_code=config.trust_remote_code)
+    if config.tokenizer_path:
+        speculator = replace(speculator, tokenizer_path=canonical_name(config.tokenizer_path))
     if config.model_path:
         speculator = _for_model(speculator, config.model_path)
     with TemporaryDirectory() as temporary:

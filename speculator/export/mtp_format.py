@@ -52,11 +52,12 @@ def write(speculator: Speculator, output: Path) -> None:
         raise UserError(f"{output} is the base model itself. Choose another --output.")
     check_replaceable(output, lambda folder: _is_export_of(folder, source, shards))
     changes, files = stored.changed(drafter.own_weights()), _own_files(source)
-    if (named := ModelFiles.named(name)).adapted_model():
+    if ModelFiles.named(name).adapted_model():
         changes |= _adapter_changes(name, stored, speculator.trust_remote_code)
-        if named.find("tokenizer_config.json"):  # fine-tuning often changes the chat template
-            files = [file for file in files if not any(map(file.match, TOKENIZER_FILES))]
-            files += _matching(_folder(named), TOKENIZER_FILES)
+    # The tokenizer of training, or an adapter's own: fine-tuning often changes the chat template.
+    if (of_tokenizer := ModelFiles.named(speculator.tokenizer_path or name)).find("tokenizer_config.json"):
+        files = [file for file in files if not any(map(file.match, TOKENIZER_FILES))]
+        files += _matching(_folder(of_tokenizer), TOKENIZER_FILES)
     places = {HEAD: shards[-1]} | stored.shards
     rewritten = {places[name] for name in changes}
     with replacing_folder(output) as partial:

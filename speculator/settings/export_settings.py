@@ -20,6 +20,7 @@ class ExportConfig:
         None, "Upload it to this repository of the Hugging Face hub. A new one is private."
     )
     model_path: str | None = option(None, "The base model, if not the one that the speculator names.")
+    tokenizer_path: str | None = option(None, "The tokenizer, if the one that the speculator names has moved.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the base model.")
 
     def __post_init__(self) -> None:

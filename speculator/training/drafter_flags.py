@@ -22,7 +22,9 @@ def new_shape(model_config: Any, config: DrafterSettings) -> Any:
 
 def as_begun(shape: Any, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
     """A run keeps what no flag decides, since another release may choose otherwise."""
-    names = ["taps", "rope_theta", *(() if given.speculator_attention_heads else ("heads", "key_heads", "head_width"))]
+    names = ["taps", "rope_theta", "inner_width", "key_heads"]
+    names += [] if given.speculator_attention_heads else ["heads", "head_width"]
+    names += [] if given.speculator_width else ["width"]
     kept = {name: trained[name] for name in names if trained and name in trained and hasattr(shape, name)}
     return replace(shape, **{name: tuple(x) if isinstance(x, list) else x for name, x in kept.items()})
 

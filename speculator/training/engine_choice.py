@@ -8,6 +8,7 @@ from fms_fsdp.base.pretrained import load_config
 from fms_fsdp.errors import UserError
 from speculator.drafters import FAMILIES
 from speculator.export.engines import check_family, check_servable, families_served
+from speculator.export.merged_adapter import check_mergeable
 from speculator.settings.train_settings import TrainConfig
 from speculator.training.drafter_flags import new_shape
 
@@ -31,7 +32,8 @@ def _best(config: Config, engine: str, model_config: Any) -> Config:
         try:
             fitted = _fitted(replace(config, drafter=family), engine, model_config)
         except UserError as error:
-            refusals += [error] * (family != "mtp")
+            if family != "mtp":  # which most models lack
+                refusals.append(error)
         else:
             log.info("For %s, the drafter is %s.", engine, family)
             for refusal in refusals:
@@ -47,5 +49,7 @@ def _fitted(config: Config, engine: str, model_config: Any) -> Config:
         config = replace(config, fc_norm=False)
     check_family(engine, config.family, model_config)
     FAMILIES[config.family].check_model(config.base_name(), model_config)
+    if config.family == "mtp":
+        check_mergeable(config.base_name(), model_config)
     check_servable(engine, config.family, new_shape(model_config, config), model_config)
     return config

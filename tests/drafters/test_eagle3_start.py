@@ -8,6 +8,7 @@ from tiny import tiny_base
 from transformers import LlamaConfig
 
 from speculator.drafters.eagle3 import Eagle3, Eagle3Settings
+from speculator.drafters.llama import Llama
 from speculator.settings.drafter_settings import DrafterSettings
 from speculator.training.drafter_flags import as_begun
 from speculator.training.objective import align
@@ -34,6 +35,9 @@ def test_a_run_of_the_first_release_keeps_its_shape():
     new = Eagle3.shape_for(CONFIG, Eagle3Settings())
     old = replace(new, taps=(2, 15, 27), rope_theta=1e6, heads=9, key_heads=9, head_width=64)
     assert as_begun(new, DrafterSettings(), asdict(old) | {"taps": [2, 15, 27]}) == old != new
+    new = Llama.shape_for(CONFIG, Llama.Settings())
+    old = replace(new, width=384, heads=6, key_heads=6, head_width=64, inner_width=1024)
+    assert as_begun(new, DrafterSettings(), asdict(old)) == old != new
 
 
 @pytest.mark.parametrize(("extracted", "taps"), [({2, 15, 27}, (2, 15, 27)), ({2, 15, 20, 27, 29}, (2, 20, 29))])
