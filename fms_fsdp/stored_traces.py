@@ -1,17 +1,21 @@
 """Traces from rows of the stream, and traces stored as shards so that training can replay them."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fms_fsdp.base.model import BaseModel
-from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.shards import Document, is_intact, read_shard, tokenizer_identity, write_shard
-from fms_fsdp.data.stream import Row
+from fms_fsdp.base.reading import read
+from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace
+from fms_fsdp.data.packing import Piece, Row, stretches
+from fms_fsdp.data.prefixes import token_hash
+from fms_fsdp.data.shards import Document, digest, is_intact, prefix_name, read_shard, write_shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import remove_partials
 from fms_fsdp.mesh import World
@@ -24,38 +28,69 @@ def state_columns(layers: Iterable[int], fingerprint: str) -> dict[int, str]:
     return {layer: f"state_{'final' if layer == FINAL else layer}_{fingerprint}" for layer in sorted(layers)}
 
 
-def _stack(rows: Sequence[Row], column: str) -> torch.Tensor:
-    return torch.from_numpy(np.stack([row[column] for row in rows]))
+def text_of(rows: Sequence[Row]) -> Trace:
+    """A trace with no states yet. Shorter rows are padded."""
+    length = max(len(row["tokens"]) for row in rows)
+
+    def stacked(name: str, filler: int) -> Tensor:
+        padded = [np.pad(row[name], (0, length - len(row[name])), constant_values=filler) for row in rows]
+        return torch.from_numpy(np.stack(padded))
+
+    return Trace(stacked("tokens", 0), stacked("documents", PADDING), stacked("mask", 0), {}, stacked("ends", length))
 
 
 def read_rows(base: BaseModel, rows: Sequence[Row], layers: Iterable[int]) -> Trace:
     """Run the model on this rank's rows. The ranks of a tensor-parallel group pool theirs, and each keeps its own."""
     world, tp_size = base.layout.world, base.layout.tp_size
+    if tp_size == 1:
+        return read(base, text_of(rows), layers)
     place = world.rank % tp_size
-    shares = world.gather(rows)[world.rank - place :][:tp_size] if tp_size > 1 else [rows]
-    pooled = [row for share in shares for row in share]
-    trace = base.read(_stack(pooled, "tokens"), _stack(pooled, "documents"), _stack(pooled, "mask"), layers)
-    return trace.select(slice(place * len(rows), (place + 1) * len(rows)))
+    shares = world.gather(rows)[world.rank - place :][:tp_size]
+    trace, first = (
+        read(base, text_of([row for share in shares for row in share]), layers),
+        sum(map(len, shares[:place])),
+    )
+    return trace.select(list(range(first, first + len(rows))), max(len(row["tokens"]) for row in rows))
 
 
-def replay_rows(rows: Sequence[Row], columns: dict[int, str], device: torch.device) -> Trace:
-    states = {layer: _stack(rows, column).view(torch.bfloat16).to(device) for layer, column in columns.items()}
-    return Trace(_stack(rows, "tokens"), _stack(rows, "documents"), _stack(rows, "mask"), states)
+def known_states(rows: Sequence[Sequence[Piece]]) -> dict[int, Tensor]:
+    """The states that the pieces hold, laid out as `pack` and `text_of` lay out their tokens."""
+    parts = [[part.piece.states(part.start, part.stop) for part in stretches(row) if part.piece.states] for row in rows]
+    joined = {layer: [torch.cat([states[layer] for states in row]) for row in parts] for layer in parts[0][0]}
+    return {
+        layer: pad_sequence(each, batch_first=True) if each[1:] else each[0][None] for layer, each in joined.items()
+    }
 
 
-def documents_of(trace: Trace, columns: dict[int, str]) -> Iterator[Document]:
-    """The documents of a trace that hold any training target. States are stored as the bits of bfloat16."""
-    for row, ids in enumerate(trace.documents):
-        sizes = ids.unique_consecutive(return_counts=True)[1]
-        for stop, size in zip(sizes.cumsum(0).tolist(), sizes.tolist()):
-            span = row, slice(stop - size, stop)
-            if trace.mask[span].any():
-                states = {name: _bits(trace.states[layer][span]) for layer, name in columns.items()}
-                arrays = {"tokens": trace.tokens[span], "mask": trace.mask[span], **states}
-                yield {name: values.cpu().numpy() for name, values in arrays.items()}
+def write_trace(path: Path, trace: Trace, columns: dict[int, str], identity: dict[str, str]) -> None:
+    """Store the documents that hold any training target, and the shared prefixes that the folder lacks."""
+    tokens, mask = trace.tokens.flatten(), trace.mask.flatten()
+    names: dict[range, str] = {}
+
+    def document(span: Span) -> Document:
+        row, start = divmod(span.own.start, trace.tokens.shape[1])
+        at = row, slice(start, start + len(span.own))
+        states = {name: _bits(trace.states[layer][at]) for layer, name in columns.items()}
+        return {
+            name: values.numpy()
+            for name, values in {"tokens": trace.tokens[at], "mask": trace.mask[at], **states}.items()
+        }
+
+    def write(file: Path, spans: list[Span]) -> None:
+        prefixes = [names[span.prefixes[-1]] if span.prefixes else "" for span in spans]
+        write_shard(file, map(document, spans), identity, prefixes)
+
+    for span in filter(lambda span: span.is_prefix, trace.spans()):
+        names[span.own] = prefix_name(
+            len(span.slots), digest([token_hash(tokens[span.slots].numpy()), columns, identity])
+        )
+        if not is_intact(file := path.with_name(names[span.own])):
+            write(file, [span])
+    write(path, [span for span in trace.spans() if mask[span.own.start : span.own.stop].any()])
 
 
-def _bits(states: torch.Tensor) -> torch.Tensor:
+def _bits(states: Tensor) -> Tensor:
+    """Those of bfloat16."""
     states = states.bfloat16().cpu()
     if not states.isfinite().all():
         raise UserError(
@@ -66,25 +101,30 @@ def _bits(states: torch.Tensor) -> torch.Tensor:
 
 
 def store_traces(
-    folder: Path, make: Callable[[int], Trace], columns: dict[int, str], tokens: int, tokenizer: Any, world: World
+    folder: Path,
+    make: Callable[[int], Trace],
+    columns: dict[int, str],
+    identity: dict[str, str],
+    world: World,
+    tokens: int,
+    shards: int = sys.maxsize,
 ) -> Iterator[int]:
-    """Store `make(0)`, `make(1)`, ... as shards until they hold `tokens`, yielding the count after each round.
+    """Store `make(0)`, `make(1)`, ... until they hold `tokens` or are `shards`, yielding the count after each round.
 
     The ranks share the work, and intact shards already there are kept: a server need not write the same text twice.
     The result is the same for any number of ranks.
     """
     remove_partials(folder)  # no rank writes before all have gathered
-    identity = tokenizer_identity(tokenizer)
     # A shard with no training target still counts for something, or such data would never end the loop.
     least, stored, number = max(tokens // 1000, 1), 0, 0
-    while stored < tokens:
+    while stored < tokens and number < shards:
         path = folder / f"shard_{number + world.rank:06d}.arrow"
         own = _tokens_in(path)
         sizes = world.gather(own)
         if None in sizes and stored + sum(size or least for size in sizes[: sizes.index(None)]) < tokens:
             trace = make(number + world.rank)  # on all ranks, since the model may be sharded over them
             if own is None:
-                write_shard(path, documents_of(trace, columns), identity)
+                write_trace(path, trace, columns, identity)
                 own = sum(len(document["tokens"]) for document in read_shard(path))
             sizes = world.gather(own)
         for rank, size in enumerate(sizes):

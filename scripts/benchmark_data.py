@@ -27,6 +27,7 @@ from transformers import AutoTokenizer
 
 from fms_fsdp.data.corpus import Corpus
 from fms_fsdp.data.data_options import DataOptions
+from fms_fsdp.data.packing import pack
 from fms_fsdp.data.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,13 +92,13 @@ def read_rows(folder: Path, tokenizer: Any, rows: int) -> None:
     seconds, seen, counts = 0.0, set(), np.zeros(len(WEIGHTS) + 1)
     for number in range(rows):
         start = time.perf_counter()
-        tokens = source.row(number)["tokens"]
+        tokens = pack(source.row(number))["tokens"]
         seconds += time.perf_counter() - start
         seen.add(hash(tokens.tobytes()))
         counts += np.bincount(tokens // IDS_EACH, minlength=len(counts))
     start = time.perf_counter()
     for number in range(rows):
-        source.row(number)
+        pack(source.row(number))
     again = time.perf_counter() - start
     error = np.abs(counts[1:] / counts[1:].sum() / list(WEIGHTS.values()) - 1).max()
     print(f"Stream: {rows * ROW_LENGTH / seconds / 1e6:.1f} million tokens/s over {rows:,} rows")

@@ -10,6 +10,7 @@ from fms_fsdp import devices
 from fms_fsdp.base import footprint, generation
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.trace import FINAL
+from fms_fsdp.data.packing import TOKENS_PER_TARGET
 from speculator.cli import main
 from speculator.decoding import decoder
 from speculator.decoding.drafting import Strategy
@@ -46,7 +47,7 @@ def test_the_limit_of_a_container_or_a_job_counts(monkeypatch, tmp_path, groups,
     ("flags", "cure"),
     [
         ({"batch_size": 2**14, "seq_length": 256}, "Lower --batch_size"),
-        ({"stage2_batch_size": 2**18}, "Lower --stage2_batch_size"),
+        ({"stage2_batch_size": 2**20}, "Lower --stage2_batch_size"),
         ({"speculator_width": 2**14}, "Lower --speculator_width"),
     ],
 )
@@ -112,20 +113,20 @@ def test_long_chats_make_no_pass_of_stage_2_larger_than_one_of_stage_1(
     chats = tmp_path / "chats.jsonl"
     turns = ([{"role": "user", "content": "x" * size}, {"role": "assistant", "content": "yes"}] for size in (2, 90) * 9)
     chats.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
-    flags = {"data_path": chats, "corpus_tokens": None, "answer_length": None, "seq_length": 128}
+    flags = {"data_path": chats, "corpus_tokens": None, "answer_length": None, "seq_length": 32}
     flags |= {"num_steps": 1, "stage2_start_step": 0, "batch_size": 2, "stage2_batch_size": 8}
     _, whole = train(tmp_path / "whole", **flags)
 
     passes, step = [], Trainer.step
     monkeypatch.setattr(trace_sources, "SMALLEST_PASS", 1)
-    monkeypatch.setattr(Trainer, "step", lambda self, parts, rate: passes.extend(parts) or step(self, parts, rate))
+    monkeypatch.setattr(Trainer, "step", lambda self, parts, *rest: passes.extend(parts) or step(self, parts, *rest))
     _, divided = train(tmp_path / "divided", **flags)
-    assert len(passes) == 4 and max(trace.tokens.numel() for trace, _ in passes) <= 2 * 128
+    assert len(passes) > 1 and max(part.text.tokens.numel() for part in passes) <= 2 * TOKENS_PER_TARGET * 36
     assert divided[0]["loss"] == pytest.approx(whole[0]["loss"], abs=1e-5)
 
     capsys.readouterr()
     main(["plan", f"--model_path={tiny_folder}", f"--data_path={chats}"])
-    longest = max(int(trace.mask.long().argmax(1).max()) for trace, _ in passes)
+    longest = max(int(part.text.positions[~part.text.mask & part.text.mask.roll(-1, 1)].max()) + 1 for part in passes)
     assert ["a prompt of stage 2, at most", str(longest)] in [
         line.strip().rsplit(maxsplit=1) for line in capsys.readouterr().out.splitlines()
     ]

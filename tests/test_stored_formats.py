@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import speculator
+from fms_fsdp.data import stream
 from speculator.cli import main
 from speculator.decoding import frozen_drafter
 
@@ -16,11 +17,23 @@ def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
 
 
+@pytest.fixture
+def rows_as_they_were(monkeypatch):
+    """Those losses were of chats cut like running text. On the same rows, all else must give the same again."""
+
+    def pieces(self, dataset, start):
+        spans = stream._overlaps(self._parts[dataset].ends, start, self._body)
+        return (self._piece(dataset, *span) for span in spans)
+
+    monkeypatch.setattr(stream.Stream, "_size", lambda self, part: part.tokens)
+    monkeypatch.setattr(stream.Stream, "_pieces", pieces)
+
+
 def losses(path):
     return [json.loads(line)["loss"] for line in Path(path).read_text().splitlines()]
 
 
-def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(capsys):
+def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(rows_as_they_were, capsys):
     expected = losses("run/metrics.jsonl")
     shutil.rmtree("run/speculator")
     main(["train", "--config=run/config.yaml", "--evaluate=false"])
@@ -28,7 +41,7 @@ def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(capsys):
     assert losses("run/metrics.jsonl") == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_run_that_was_stopped_by_a_signal_finishes_as_it_would_have():
+def test_a_run_that_was_stopped_by_a_signal_finishes_as_it_would_have(rows_as_they_were):
     main(["train", "--config=stopped/config.yaml", "--num_steps=none", "--stage2_start_step=none"])
     assert losses("stopped/metrics.jsonl") == pytest.approx(losses("stopped_metrics_at_the_end.jsonl"), abs=1e-3)
     assert Path("stopped/speculator/model.safetensors").exists() and not list(Path("stopped").glob("*.kept"))

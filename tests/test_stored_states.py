@@ -1,15 +1,18 @@
 """Hidden states that are stored for replay."""
 
+import json
 import shutil
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
-from tiny import tiny_model
+from tiny import save_tiny, tiny_model
 
 from fms_fsdp.data.index import answer_starts
-from fms_fsdp.data.shards import Shard, read_shard
+from fms_fsdp.data.shards import Shard, read_shard, write_shard
 from speculator.commands import train as train_command
+from speculator.training.corpus_writer import every_family_layers
 
 REPLAY = {
     "num_steps": 4,
@@ -66,11 +69,56 @@ def test_a_replay_loads_no_block(finished, halfway, train, tmp_path, monkeypatch
 
 def test_replay_tokens_must_fit_in_trace_gb_and_on_the_disk(train, refusal, tmp_path, monkeypatch):
     (tmp_path / "data.txt").write_text("Some text to read. " * 50)
-    run = {**REPLAY, "data_path": tmp_path / "data.txt", "corpus_tokens": None, "replay_tokens": 10**6}
-    assert "take 0.064 GB, and --trace_gb allows 0.05" in refusal(train, tmp_path / "run", **run, trace_gb=0.05)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6e7))
-    assert "has 0.06 free" in refusal(train, tmp_path / "run", **run)
+    run = {**REPLAY, "data_path": tmp_path / "data.txt", "corpus_tokens": None, "replay_tokens": 500}
+    assert "take 3.2e-05 GB. --trace_gb allows 3e-05" in refusal(train, tmp_path / "run", **run, trace_gb=3e-5)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3e4))
+    assert "has room for 2.4e-05" in refusal(train, tmp_path / "run", **run)
     assert not (tmp_path / "run/traces").exists()
+
+
+def test_the_corpus_keeps_only_the_layers_that_the_disk_has_room_for(train, finished, tmp_path, monkeypatch, capsys):
+    def columns(run):
+        return len(Shard(run / "corpus/shard_000000.arrow").columns)
+
+    for name, free in ("less", 5e4), ("none", 1e4):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
+        train(tmp_path / name, **REPLAY)
+    assert [columns(run) for run in (finished[0], tmp_path / "less", tmp_path / "none")] == [4, 1, 0]
+    assert capsys.readouterr().err.count("more than --trace_gb or the disk allows") == 1
+    assert len(every_family_layers(tiny_model(num_hidden_layers=30).config)) == 8
+
+
+def test_the_mlp_trains_on_a_model_that_suits_no_other_family(train, tmp_path):
+    model = save_tiny(tmp_path / "model", "gpt_bigcode", n_embd=33, n_head=3)
+    assert len(train(tmp_path / "run", **REPLAY, model_path=model)[1]) == 4
+
+
+@pytest.mark.parametrize(
+    ("precision", "flags", "rope", "objection"),
+    [
+        ("fp32 int8", {"base_dtype": "fp32"}, 10000.0, None),
+        ("fp32 int8", {"corpus_int8": False}, 10000.0, "exact, as --corpus_int8=false asks"),
+        ("fp32 exact", {"corpus_int8": False, "base_dtype": "fp32"}, 10000.0, None),
+        ("bf16 exact", {"base_dtype": "fp32"}, 10000.0, "computed in --base_dtype=fp32"),
+        ("fp32 exact", {}, 50.0, "under another config.json"),
+    ],
+)
+def test_states_are_replayed_only_if_they_were_computed_as_asked(
+    precision, flags, rope, objection, finished, train, tiny_folder, tmp_path, capsys
+):
+    for path in (finished[0] / "corpus").iterdir():
+        identity, columns = Shard(path).identity, sorted(Shard(path).columns)
+        identity["states"] = f"{identity['states'].split()[0]} {precision}"
+        write_shard(tmp_path / "corpus" / path.name, read_shard(path, columns), identity)
+    model = shutil.copytree(tiny_folder, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["rope_parameters"]["rope_theta"] = rope
+    (model / "config.json").write_text(json.dumps(config))
+    with patch.object(train_command, "open_base", side_effect=train_command.open_base) as loading:
+        train(tmp_path / "run", **REPLAY, **flags, model_path=model, data_path=tmp_path / "corpus")
+    said = capsys.readouterr().err
+    assert loading.called == bool(objection)
+    assert said.count(f"{objection}, so they are computed again") == bool(objection)
 
 
 def test_answers_are_greedy_at_a_temperature_of_zero(train, tiny_folder, tmp_path):
@@ -80,3 +128,8 @@ def test_answers_are_greedy_at_a_temperature_of_zero(train, tiny_folder, tmp_pat
         tokens, start = torch.tensor(document["tokens"]).long(), answer_starts(document)[-1]
         assert torch.equal(model(tokens[None]).logits[0, start - 1 : -1].argmax(-1), tokens[start:])
     assert documents
+
+
+def test_a_resume_in_another_precision_computes_its_states_again(halfway, train, capsys):
+    assert len(train(halfway, **REPLAY, base_dtype="fp16")[1]) == 4
+    assert "computed in --base_dtype=fp16, so they are computed again" in capsys.readouterr().err

@@ -85,6 +85,19 @@ class KVCache:
             for stack in self._stacks:
                 stack[..., start : self.length, :] = stack.index_select(-2, index)
 
+    def saved(self, start: int) -> Any:
+        """A copy of the slots from `start` on, for `restore`."""
+        span = slice(start, self.length)
+        layers = {layer: [stored[:, :, span].clone() for stored in pair] for layer, pair in self.layers.items()}
+        return self._positions[:, span].clone(), layers
+
+    def restore(self, saved: Any) -> None:
+        """Add what another cache saved, which had the same slots before those."""
+        positions, layers = saved
+        self.extend(positions)
+        for layer, pair in layers.items():
+            self.write(layer, *pair)
+
     def repeat(self, rows: int) -> None:
         """Give a one-row cache, such as a shared prefix, to this many rows."""
         self._positions = self._positions.repeat(rows, 1)

@@ -1,5 +1,7 @@
 """All of the base model that a learner needs, which is all but its blocks."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fms_fsdp.base.fingerprint import model_fingerprint
+from fms_fsdp.base.model_files import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,12 @@ class BaseDescription:
     @cached_property
     def fingerprint(self) -> str:
         return model_fingerprint(self.name)
+
+    @cached_property
+    def config_fingerprint(self) -> str:
+        """The same weights give other states under another config, such as one with YaRN switched on."""
+        files = ModelFiles.named(self.name)
+        path = ModelFiles.named(files.adapted_model() or self.name).find("config.json")
+        values = json.loads(path.read_bytes()) if path else {}  # a GGUF file holds its own
+        values = {key: value for key, value in values.items() if key not in ("_name_or_path", "transformers_version")}
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]

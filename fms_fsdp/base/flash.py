@@ -1,17 +1,66 @@
 """Causal attention within the documents of packed rows, on CUDA's variable-length flash kernel, with no mask."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.trace import causal_within_documents, positions_in_documents
+from fms_fsdp.base.trace import causal_within_documents
 from fms_fsdp.devices import upload
 
 
 def suits_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype in (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Texts that lie end to end, as [tokens, heads, ...]. The queries of each are those of its last keys."""
+
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Sequences":
+        """From how many each text has."""
+        bounds = (
+            upload(torch.tensor([0, *accumulate(counts)], dtype=torch.int32), device) for counts in (queries, keys)
+        )
+        return cls(next(bounds), next(bounds), max(queries), max(keys))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> list[Tensor]:
+        """The output, and the log-sum-exp of each query's scores."""
+        output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *self._layout(), False, scale=scale, **_window_sizes(window)
+        )
+        return [output, log_sum.T]
+
+    def gradients(
+        self,
+        gradient: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        log_sum: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> list[Tensor]:
+        """Of the query, the key and the value. `output` and `log_sum` may cover further keys than these."""
+        no_dropout = [torch.zeros(2, dtype=torch.uint64, device=query.device)] * 2
+        tensors = gradient, query, key, value, output, log_sum.T.contiguous()
+        return torch.ops.aten._flash_attention_backward(
+            *tensors, *self._layout(), *no_dropout, scale=scale, **_window_sizes(window)
+        )
+
+    def _layout(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
+        """With no dropout, and causal."""
+        return self.query_bounds, self.key_bounds, self.most_queries, self.most_keys, 0.0, True
 
 
 @dataclass(frozen=True)
@@ -27,53 +76,16 @@ class PackedRows:
         return causal_within_documents(upload(self.documents, self.device))
 
     @cached_property
-    def boundaries(self) -> Tensor:
-        """Where each document starts when the rows lie end to end, and where the last one ends."""
-        starts = (positions_in_documents(self.documents) == 0).flatten().nonzero()[:, 0]
-        return upload(torch.cat([starts, torch.tensor([self.documents.numel()])]).int(), self.device)
+    def _sequences(self) -> Sequences:
+        lengths = [n for row in self.documents for n in row.unique_consecutive(return_counts=True)[1].tolist()]
+        return Sequences.of(lengths, lengths, self.device)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp of each query's scores. Tensors are [rows, length, heads, ...]."""
-        rows, length = self.documents.shape
-        output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
-            *(tensor.flatten(0, 1) for tensor in (query, key, value)),
-            *self._layout(),
-            False,
-            scale=scale,
-            **_window_sizes(window),
-        )
-        return output.unflatten(0, (rows, length)), log_sum.T.unflatten(0, (rows, length))
-
-    def gradients(
-        self,
-        gradient: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        log_sum: Tensor,
-        scale: float,
-        window: int | None = None,
     ) -> list[Tensor]:
-        """Of the query, the key and the value. `output` and `log_sum` may cover further keys than these."""
-        no_dropout = torch.zeros(2, dtype=torch.uint64, device=self.device)
-        gradients = torch.ops.aten._flash_attention_backward(
-            *(tensor.flatten(0, 1) for tensor in (gradient, query, key, value, output)),
-            log_sum.flatten(0, 1).T.contiguous(),
-            *self._layout(),
-            no_dropout,
-            no_dropout,
-            scale=scale,
-            **_window_sizes(window),
-        )
-        return [tensor.unflatten(0, self.documents.shape) for tensor in gradients]
-
-    def _layout(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
-        """The boundaries and the longest document, of queries and of keys; no dropout; causal."""
-        longest = self.documents.shape[1]
-        return self.boundaries, self.boundaries, longest, longest, 0.0, True
+        """As `Sequences.attend`, on tensors that are [rows, length, heads, ...]."""
+        results = self._sequences.attend(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), scale, window)
+        return [result.unflatten(0, self.documents.shape) for result in results]
 
 
 def _window_sizes(window: int | None) -> dict[str, int | None]:

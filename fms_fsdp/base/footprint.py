@@ -12,6 +12,10 @@ from fms_fsdp.base.cache_sizes import LayerCache, layer_caches, suits_fast_path
 # Text is read this many tokens at a time, which bounds the activations.
 PREFILL_TOKENS = 4096
 READ_TOKENS = 16384
+# Where attention needs a mask, so many. A CPU works through the masked keys too.
+SLICE_TOKENS = {"cpu": 1024, "cuda": 4096}
+# Shared prefixes are kept up to this size, beside those of the text at hand.
+PREFIX_CACHE_BYTES = {"cpu": 1e9, "cuda": 4e9}
 # A batch of generation may take this much, enough on a GPU for 256 rows of an 8B model, and this share of what is free.
 GENERATION_BYTES = {"cpu": 2e9, "cuda": 32e9}
 FREE_SHARE = 0.8
@@ -54,11 +58,11 @@ class Footprint:
     def _layers(self) -> list[LayerCache]:
         return layer_caches(self.config, self.tp_size)
 
-    def reading(self, rows: int, length: int, layers: int) -> float:
-        """Beside the trace that comes of it."""
-        tokens = min(rows, rows_per_read(length)) * length
-        mask = 0 if self.device.type == "cuda" else tokens * length * (2 + self.dtype.itemsize)
-        return self.activations(tokens) + self.states(tokens, layers) + mask
+    def reading(self, tokens: int, longest: int, layers: int) -> float:
+        """Of so many tokens, with the longest chat among them. Beside the trace that comes of it."""
+        at_once = min(tokens, READ_TOKENS if self.device.type == "cuda" else SLICE_TOKENS["cpu"])
+        mask = SLICE_TOKENS[self.device.type] * longest * (2 + self.dtype.itemsize)
+        return self.activations(at_once) + self.states(at_once, layers) + self.cache(1, longest) + mask
 
     def generating(self, rows: int, length: int, layers: int) -> float:
         """Beside the trace that comes of it."""

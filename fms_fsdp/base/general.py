@@ -1,8 +1,8 @@
 """The general path: any model on its own cache and masks, one document to a row, verifying chains."""
 
 import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.footprint import READ_TOKENS
+from fms_fsdp.base.footprint import READ_TOKENS, SLICE_TOKENS
 from fms_fsdp.base.general_cache import Batch, GeneralCache
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.kernels import with_forwards
@@ -41,8 +41,15 @@ class GeneralModel(TransformersModel):
         parameters = inspect.signature(type(self.body).forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in parameters), None)
         self._takes_positions = "position_ids" in parameters
-        self._in_step = False
         self._stream_dimension: int | None = None
+
+    @property
+    def longest_read(self) -> int:
+        return SLICE_TOKENS[self.device.type]
+
+    @property
+    def continues_cache(self) -> bool:
+        return self.caches and self.extends and rope_switch(self.config) >= self.context_length
 
     def new_cache(self, capacity: int, rows: int = 1) -> KVCache:
         return GeneralCache(capacity)
@@ -54,7 +61,7 @@ class GeneralModel(TransformersModel):
         starts = (positions_in_documents(documents) == 0).flatten().nonzero()[:, 0]
         lengths = torch.diff(starts, append=torch.tensor([tokens.numel()]))
         states = self._blank_states(layers, tokens.numel())
-        with self._keeping_step():
+        with self.in_step():
             for chosen in self._batches_of(lengths.tolist()):
                 offsets = torch.arange(int(lengths[chosen].max()))
                 real = offsets < lengths[chosen, None]
@@ -90,7 +97,7 @@ class GeneralModel(TransformersModel):
         """Rows are plain text, padded on the left. So the last query's row of `visible` says all, positions too."""
         tokens, layers = upload(tokens, self.device), {FINAL, *layers}
         switch = rope_switch(self.config)
-        with self._keeping_step(not self.pads or switch < self.context_length):
+        with self.in_step() if not self.pads or switch < self.context_length else nullcontext():
             if cache is None:
                 return self._pass(tokens, layers, use_cache=False)[0]
             assert isinstance(cache, GeneralCache)
@@ -148,8 +155,8 @@ class GeneralModel(TransformersModel):
         def observe(layer: int, _block: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
             seen[layer] = self._one_stream(args[0] if args else kwargs["hidden_states"], tokens)
 
-        if self._in_step:
-            self.layout.world.any(True)
+        if self._lockstep:
+            self._lockstep.before_pass()
         with with_forwards(self._rounded), ExitStack() as hooks:
             for layer in layers - {FINAL}:
                 block = self.blocks[layer]
@@ -168,13 +175,6 @@ class GeneralModel(TransformersModel):
     def _blank_states(self, layers: set[int], *shape: int) -> dict[int, Tensor]:
         return {layer: self.embedding.new_zeros(*shape, self.head.weight.shape[1]) for layer in layers}
 
-    @contextmanager
-    def _keeping_step(self, passes_vary: bool = True) -> Iterator[None]:
-        """Fully sharded ranks gather weights together, so one with fewer passes to make adds empty ones."""
-        self._in_step = needed = passes_vary and self.layout.lockstep and self.layout.tp_size == 1
-        try:
-            yield
-        finally:
-            self._in_step = False
-        while needed and self.layout.world.any(False):
-            self._pass(torch.zeros(1, 1, dtype=torch.long, device=self.device), set(), use_cache=False)
+    @torch.no_grad()
+    def _empty_pass(self) -> None:
+        self._pass(torch.zeros(1, 1, dtype=torch.long, device=self.device), set(), use_cache=False)

@@ -1,5 +1,6 @@
 """The general path's cache: transformers' own, for batches of rows that the model can run together."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,6 +98,15 @@ class GeneralCache(KVCache):
         self.batches = [batch for batch in self.batches if rejected <= batch.undoable]
         for batch in self.batches:
             batch.crop(rejected)
+
+    def saved(self, start: int) -> Any:
+        """All of it, since a recurrent state cannot be told apart by token."""
+        return self.tokens[:-1, : self.length].clone(), copy.deepcopy(self.batches)
+
+    def restore(self, saved: Any) -> None:
+        tokens, batches = saved
+        self.length, self.batches = 0, copy.deepcopy(batches)
+        self.append(tokens, None)
 
     def keep_rows(self, rows: Tensor) -> None:
         kept = rows.tolist()

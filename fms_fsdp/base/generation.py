@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.footprint import PREFILL_TOKENS, generation_budget
-from fms_fsdp.base.lockstep import Lockstep
 from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.prefill import load_prefixes
 from fms_fsdp.base.requests import Request, RequestTable, Turn
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.devices import free_memory, is_out_of_memory, upload
@@ -27,6 +28,10 @@ FEWEST_GPU_ROWS = 64
 MOST_CPU_ROWS, CPU_ROW_STEP = 64, 16
 # A request that takes over a finished row reads its prompt a token at a time, so only this many may be its own.
 LONGEST_REFILL = 48
+# A decoding pass takes about as long as the prefill of this many tokens.
+PASS_IN_PREFILL_TOKENS = {"cpu": 8, "cuda": 256}
+# Sharded ranks agree to go on after this many passes. On a GPU that would otherwise cost more than a pass.
+LOCKSTEP_ROUND = {"cpu": 1, "cuda": 8}
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -73,8 +78,24 @@ def generate(
     sample = partial(sample_top_k, top_k=top_k, top_p=top_p)
     generation = _Generation(base, pooled, range(start, start + len(requests)), layers and layers | {FINAL}, sample)
     budget = generation_budget(base.device, free_memory(base.device, world.ranks_per_node))
-    base.inference_mode()(generation.run)(min(world.gather(budget)) if layout.tp_size > 1 else budget)
+    budget = min(world.gather(budget)) if layout.tp_size > 1 else budget
+    with base.in_step(LOCKSTEP_ROUND[base.device.type]):
+        for group in _by_prefix(pooled, base):
+            base.inference_mode()(generation.run)(group, budget)
     return generation.trace()
+
+
+def _by_prefix(requests: Sequence[Request], base: BaseModel) -> Iterable[list[int]]:
+    """Requests by number. Those that share a prefix run apart, if reading it once saves more than a batch costs."""
+    sharing = defaultdict(list)
+    for number, request in enumerate(requests):
+        sharing[tuple(request.prompt[: min(request.cuts, default=0) * base.fast_path])].append(number)
+    groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for prefix, numbers in sharing.items():
+        passes = max(requests[number].most_new_tokens for number in numbers)
+        pays = len(numbers) * len(prefix) > passes * PASS_IN_PREFILL_TOKENS[base.device.type]
+        groups[prefix if pays else ()] += numbers
+    return map(sorted, groups.values())
 
 
 def rows_at_once(base: BaseModel, rows: int) -> int:
@@ -88,7 +109,7 @@ class _Generation:
     def __init__(
         self, base: BaseModel, requests: list[Request], own: range, layers: set[int], sample: Callable[..., Tensor]
     ) -> None:
-        self.base, self.requests, self.own, self.sample, self.lockstep = base, requests, own, sample, Lockstep(base)
+        self.base, self.requests, self.own, self.sample = base, requests, own, sample
         self.longest = max((len(request.prompt) + request.most_new_tokens for request in requests), default=0)
         # One more column takes what padding and finished rows write, and one more row the other ranks' states.
         shape, width = (len(own) + (len(own) < len(requests)), self.longest + 1), base.head.weight.shape[1]
@@ -96,8 +117,7 @@ class _Generation:
         self.tokens, self.counts = torch.zeros(2, len(requests), self.longest + 1, dtype=torch.long, device=base.device)
         self.lengths = torch.zeros(len(requests), dtype=torch.long, device=base.device)
 
-    def run(self, budget: float) -> None:
-        waiting = list(range(len(self.requests)))
+    def run(self, waiting: list[int], budget: float) -> None:
         while waiting:
             # A batch is padded to its longest prompt, so the longest of those that wait go together.
             by_length = sorted(waiting, key=lambda row: -len(self.requests[row].prompt))
@@ -120,7 +140,6 @@ class _Generation:
                     raise
                 budget = self.base.footprint.generating(size // 2, length, len(self.states))
                 log.warning("Generating %d rows at once ran out of memory, so the batch is halved.", size)
-        self.lockstep.finish()
 
     def trace(self) -> Trace:
         own = slice(self.own.start, self.own.stop)
@@ -146,7 +165,7 @@ class _Generation:
         )
         self.lengths[queue] = torch.cat([prompt_lengths[:size], torch.full_like(queue[size:], shared + 1)])
         cache = base.new_cache(longest + table.finished, size)
-        real, hidden = self._prefill(prompts[:size], shared, queue, cache)
+        real, hidden = self._prefill(prompts[:size], shared, requests[0].cuts, queue, cache)
         in_table = torch.arange(size, device=base.device)
         step, started, last = torch.zeros_like(in_table), size, table.finished
         for passes in itertools.count(1):
@@ -194,9 +213,11 @@ class _Generation:
     def _shared(self, prompts: Sequence[Sequence[int]]) -> int:
         """The length of the start that is read once for all. Each prompt keeps a token of its own."""
         agreed = [len(set(column)) == 1 for column in zip(*prompts)]
-        return [*agreed[:-1], False].index(False) if self.base.fast_path and len(prompts) > 1 else 0
+        return [*agreed[:-1], False].index(False) if self.base.fast_path else 0
 
-    def _prefill(self, prompts: list[list[int]], shared: int, queue: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+    def _prefill(
+        self, prompts: list[list[int]], shared: int, cuts: Sequence[int], queue: Tensor, cache: KVCache
+    ) -> tuple[Tensor, Tensor]:
         """Read the queue's first prompts into the cache: the shared start once, and the rest right-aligned, in slices.
 
         Returns which slots hold real tokens, and each prompt's last hidden state.
@@ -205,7 +226,11 @@ class _Generation:
         slots = torch.arange(cache.capacity, device=self.base.device)
         shifted = torch.where(slots < shared, slots, slots - (longest - self.lengths[rows])[:, None])
         real = (slots < shared) | ((shifted >= shared) & (slots < longest))
-        for start, stop, distinct, served in (0, shared, 1, queue), (shared, longest, len(prompts), rows):
+        cuts = [cut for cut in cuts if cut <= shared]
+        known = load_prefixes(self.base, cache, torch.tensor(prompts[0]), cuts, self.states)
+        for states, (start, stop) in zip(known, itertools.pairwise([0, *cuts])):
+            self._keep(queue, slots[None, start:stop], real[:1, start:stop], states)
+        for start, stop, distinct, served in (cache.length, shared, 1, queue), (shared, longest, len(prompts), rows):
             size = max(PREFILL_TOKENS // distinct, 1)
             for new in (slice(at, min(at + size, stop)) for at in range(start, stop, size)):
                 positions, keys = shifted[:distinct, new].clamp(min=0), slots[: new.stop]
@@ -215,22 +240,25 @@ class _Generation:
                 plain = new.start == 0 and (distinct == 1 or not padded)
                 fed = self.tokens[rows[:distinct]].gather(1, positions)
                 hidden = self._pass(served, fed, positions, real[:distinct, new], None if plain else visible, cache)
-            if start < stop == shared:
+            if 0 < stop == shared:
                 cache.repeat(len(prompts))
         return real, hidden
 
     def _pass(
         self, rows: Tensor, tokens: Tensor, positions: Tensor, real: Tensor, visible: Tensor | None, cache: KVCache
     ) -> Tensor:
-        """Keep the states of the `real` tokens, and give the last one of each row. One row of tokens serves all."""
-        self.lockstep.before_pass()
+        """Gives each row's last hidden state."""
         seen = self.base.run(tokens, positions * real, visible, cache, self.states)
+        self._keep(rows, positions, real, seen)
+        return seen[FINAL][:, -1]
+
+    def _keep(self, rows: Tensor, positions: Tensor, real: Tensor, seen: dict[int, Tensor]) -> None:
+        """The states of the `real` tokens. One row of tokens serves all."""
         if self.states:
             own = rows - self.own.start
             at = torch.where((own >= 0) & (own < len(self.own)), own, -1)[:, None], torch.where(real, positions, -1)
             for layer, states in self.states.items():
                 states[at] = seen[layer]
-        return seen[FINAL][:, -1]
 
 
 def _rows_to_keep(alive: list[bool], base: BaseModel) -> Tensor:

@@ -13,6 +13,7 @@ from transformers import Cache, GenerationConfig
 
 from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.flash import PackedRows, sample_rows
+from fms_fsdp.base.footprint import SLICE_TOKENS
 from fms_fsdp.base.fused_layers import fused_norms, joined_layers
 from fms_fsdp.base.graphs import MOST_TOKENS
 from fms_fsdp.base.kernels import (
@@ -168,6 +169,12 @@ class TransformersModel(BaseModel):
             return super()._tapped(cache, layers, tokens, positions, visible)
         with with_forwards(self._compiled), torch._dynamo.config.patch(COMPILER_SETTINGS):
             return super()._tapped(cache, layers, tokens, positions, visible)
+
+    @property
+    def longest_read(self) -> int:
+        """`_forward_packed` takes the flash kernel only with our attention, and only within a chunk."""
+        by_mask, chunk = SLICE_TOKENS[self.device.type], getattr(self.config, "attention_chunk_size", None) or 2**31
+        return max(min(super().longest_read, chunk), by_mask) if self._grouped else by_mask
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.finish(self._products(hidden))

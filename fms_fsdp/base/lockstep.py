@@ -1,29 +1,26 @@
-"""Keeping the ranks of a fully sharded model in step, when they have different amounts to generate."""
+"""Keeping the ranks of a fully sharded model in step, when they have different numbers of passes to make."""
 
-import torch
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from fms_fsdp.base.model import BaseModel
-
-# The ranks agree to go on after this many passes. On a GPU that would otherwise cost more than a pass.
-ROUND = {"cpu": 1, "cuda": 8}
+from fms_fsdp.mesh import World
 
 
+@dataclass
 class Lockstep:
-    """Every pass gathers weights from all ranks, so a rank that has finished makes empty passes until all have.
+    """Every pass gathers weights from all ranks, so a rank that has finished makes empty passes until all have."""
 
-    A tensor-parallel group needs none of this: its ranks are given the same work.
-    """
-
-    def __init__(self, base: BaseModel) -> None:
-        self.base, self.passes, self.round = base, 0, ROUND[base.device.type]
-        self.needed = base.layout.lockstep and base.layout.tp_size == 1
+    world: World
+    empty_pass: Callable[[], object]
+    round: int = 1  # the ranks agree to go on after this many passes
+    passes: int = 0
 
     def before_pass(self) -> None:
-        if self.needed and self.passes % self.round == 0:
-            self.base.layout.world.any(True)
+        if self.passes % self.round == 0:
+            self.world.any(True)
         self.passes += 1
 
     def finish(self) -> None:
-        while self.needed and (self.passes % self.round or self.base.layout.world.any(False)):
-            self.base.run(torch.zeros(1, 1).long(), torch.zeros(1, 1).long())
+        while self.passes % self.round or self.world.any(False):
+            self.empty_pass()
             self.passes += 1

@@ -15,8 +15,9 @@ from fms_fsdp.base.cache import KVCache
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.experts import active_parameters
 from fms_fsdp.base.flash import PackedRows, sample_rows, suits_flash
-from fms_fsdp.base.footprint import CACHE_BUCKET, Footprint, rows_per_read
+from fms_fsdp.base.footprint import CACHE_BUCKET, READ_TOKENS, SLICE_TOKENS, Footprint, rows_per_read
 from fms_fsdp.base.graphs import MOST_TOKENS, CpuGraphs, CudaGraphs, Graphs
+from fms_fsdp.base.lockstep import Lockstep
 from fms_fsdp.base.taps import Tap, tapping
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
 from fms_fsdp.cpu.cache_attention import BLOCK
@@ -55,6 +56,7 @@ class BaseModel(BaseDescription, ABC):
     skips_hidden_slots: bool = False
     _cache_dtype: torch.dtype | None = None  # that kernel reads a cache of any precision
     _spare_cache: KVCache | None = None
+    _lockstep: Lockstep | None = None
 
     @abstractmethod
     def _forward(self, tokens: Tensor, positions: Tensor, visible: Tensor | None, cache: KVCache | None) -> Tensor:
@@ -121,6 +123,24 @@ class BaseModel(BaseDescription, ABC):
         """A decorator for many small passes. Inference mode spares much overhead, but sharded models fail in it."""
         return torch.no_grad() if self.layout.lockstep else torch.inference_mode()
 
+    @contextmanager
+    def in_step(self, passes_per_round: int = 1) -> Iterator[None]:
+        """For work in which ranks make different numbers of passes. A tensor-parallel group's never do."""
+        if self._lockstep or not self.layout.lockstep or self.layout.tp_size > 1:
+            yield
+            return
+        self._lockstep = lockstep = Lockstep(self.layout.world, self._empty_pass, passes_per_round)
+        try:
+            yield
+        finally:
+            self._lockstep = None
+        lockstep.finish()
+
+    @torch.no_grad()
+    def _empty_pass(self) -> None:
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        self._forward(token, token, None, None)
+
     @torch.no_grad()
     def run(
         self,
@@ -174,6 +194,8 @@ class BaseModel(BaseDescription, ABC):
         positions: Tensor,
         visible: Tensor | PackedRows | None,
     ) -> dict[int, Tensor]:
+        if self._lockstep:
+            self._lockstep.before_pass()
         with tapping({layer: Tap(self.blocks[layer], input=True) for layer in layers if layer != FINAL}) as states:
             if isinstance(visible, PackedRows):
                 states[FINAL] = self._forward_packed(tokens, positions, visible)
@@ -199,6 +221,16 @@ class BaseModel(BaseDescription, ABC):
                 if states[layer] is not seen:
                     states[layer][span] = seen
         return Trace(tokens, documents, mask, states)
+
+    @property
+    def longest_read(self) -> int:
+        """The longest row that `read` should be given: without the flash kernel, it costs the square of its length."""
+        return READ_TOKENS if self._reads_by_flash else SLICE_TOKENS[self.device.type]
+
+    @property
+    def continues_cache(self) -> bool:
+        """Whether a text that is run in parts gets the states of one pass over it all."""
+        return True
 
     @cached_property
     def _reads_by_flash(self) -> bool:

@@ -32,6 +32,7 @@ class Request:
 
     turns: Sequence[Turn]
     seed: Sequence[int]
+    cuts: tuple[int, ...] = ()  # where the prefixes end that its prompt shares with many others
 
     @property
     def prompt(self) -> Sequence[int]:

@@ -16,6 +16,7 @@ import xxhash
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from fms_fsdp.data.packing import drafted
 from fms_fsdp.data.shards import Document, Shard, digest
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import replacing_file
@@ -27,21 +28,24 @@ _CHECKSUM_BYTES = 8
 
 @dataclass(frozen=True)
 class Part:
-    """The training or the held-out documents of a data set, laid end to end. Empty documents are left out."""
+    """The training or the held-out documents of a data set, laid end to end. Those with no target are left out."""
 
     shards: np.ndarray
     numbers: np.ndarray
-    ends: np.ndarray
+    chats: np.ndarray  # whether a document has tokens that are not targets
+    ends: np.ndarray  # counted in tokens
+    target_ends: np.ndarray
 
     def __len__(self) -> int:
         return len(self.ends)
 
     @property
     def tokens(self) -> int:
-        return self.start(len(self))
+        return int(self.ends[-1]) if len(self) else 0
 
-    def start(self, document: int) -> int:
-        return int(self.ends[document - 1]) if document else 0
+    @property
+    def targets(self) -> int:
+        return int(self.target_ends[-1]) if len(self) else 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class Index:
     held_out: Part
     fingerprint: str
     columns: frozenset[str]
+    provenances: list[str]  # of the shards' hidden states, each once
+    stored_tokens: int  # of the documents that are not held out
+    cut_chats: int  # those that go past the model's context
+    longest_chat: int
     latest_answer: int  # the latest position in any document at which an answer starts
     longest_text: int  # the length of the longest document without an answer
 
@@ -63,8 +71,11 @@ def answer_starts(document: Document) -> np.ndarray:
 class Indexer:
     """Builds indexes in `folder`. `reading` stands for every setting that changes what `open_shard` gives."""
 
-    def __init__(self, folder: Path, open_shard: Callable[[Path], Shard], vocab_size: int, reading: str):
-        self._folder, self._open, self._vocab_size, self._reading = folder, open_shard, vocab_size, reading
+    def __init__(
+        self, folder: Path, open_shard: Callable[[Path], Shard], vocab_size: int, context_length: int, reading: str
+    ):
+        self._folder, self._open, self._reading = folder, open_shard, f"{reading} {vocab_size} {context_length}"
+        self._vocab_size, self._context_length = vocab_size, context_length
         folder.mkdir(parents=True, exist_ok=True)
 
     def index(self, paths: Sequence[Path], held_out_share: float) -> Index:
@@ -77,7 +88,7 @@ class Indexer:
                 if not all(map(_is_intact, (record, *parts))):
                     _write_parts(scans, held_out_share, parts)
                     with _checksummed(record) as partial:
-                        partial.write_text(json.dumps(self._describe(paths, scans)))
+                        partial.write_text(json.dumps(self._describe(paths, scans, held_out_share)))
         stored = json.loads(record.read_bytes()[:-_CHECKSUM_BYTES])
         training, held_out = (Part(*_load(file)) for file in parts)
         return Index(training, held_out, **stored | {"columns": frozenset(stored["columns"])})
@@ -87,7 +98,7 @@ class Indexer:
             status = path.stat()
         except OSError as error:
             raise UserError(f"{path} cannot be read ({error.strerror}). Restore it or remove it.") from None
-        key = [FORMAT_VERSION, self._reading, self._vocab_size, path.absolute(), status.st_size, status.st_mtime_ns]
+        key = [FORMAT_VERSION, self._reading, path.absolute(), status.st_size, status.st_mtime_ns]
         return self._folder / f"shard-{digest(key)}.npy"
 
     def _scan_all(self, paths: Sequence[Path], scans: Sequence[Path]) -> None:
@@ -101,8 +112,9 @@ class Indexer:
                             np.save(file, self._scan(self._open(path)))
 
     def _scan(self, shard: Shard) -> np.ndarray:
-        """A column for each document: its length, checksums of its tokens and mask, and its last answer's start."""
-        scan = np.zeros((4, len(shard)), np.int64)
+        """A column for each document: its length, and checksums of its tokens and its mask; whether it is a chat;
+        and of its part within the model's context, the length, the targets and the last answer's start."""
+        scan = np.zeros((7, len(shard)), np.int64)
         for number in range(len(shard)):
             document = shard.read(number)
             tokens = document["tokens"]
@@ -113,44 +125,50 @@ class Indexer:
                     f"{shard.path}, document {number + 1}, holds token {tokens[outside][0]}, outside the model's "
                     f"vocabulary of {self._vocab_size}. Tokenize the data with this model's tokenizer."
                 )
-            mask = zlib.crc32(document["mask"].data) if "mask" in document else 0
-            scan[:, number] = len(tokens), zlib.crc32(tokens.data), mask, answer_starts(document).max(initial=0)
+            mask = document.get("mask")
+            scan[:3, number] = len(tokens), zlib.crc32(tokens.data), 0 if mask is None else zlib.crc32(mask.data)
+            if mask is None or mask.all():
+                scan[3:, number] = False, len(tokens), len(tokens), 0
+            else:
+                mask = mask[: self._context_length]
+                scan[3:, number] = True, len(mask), len(drafted(mask)), answer_starts({"mask": mask}).max(initial=0)
         return scan
 
-    def _describe(self, paths: Sequence[Path], scans: Sequence[Path]) -> dict[str, object]:
-        content, latest_answer, longest_text = hashlib.sha256(), 0, 0
+    def _describe(self, paths: Sequence[Path], scans: Sequence[Path], held_out_share: float) -> dict[str, object]:
+        content, threshold = hashlib.sha256(), _threshold(scans, held_out_share)
+        sums, largest = np.zeros(2, int), np.zeros(3, int)
         for scan in map(_load, scans):
             content.update(scan[:3].T.tobytes())
-            lengths, _, _, answers = scan
-            latest_answer = int(answers.max(initial=latest_answer))
-            longest_text = int(lengths[answers == 0].max(initial=longest_text))
-        columns = [shard.columns for shard in map(self._open, paths) if len(shard)]
+            lengths, keys, _, chats, kept, targets, answers = scan
+            sums += lengths[keys >= threshold].sum(), (kept < lengths).sum()
+            sizes = np.stack([kept * chats, answers, kept * (answers == 0)])
+            largest = np.maximum(largest, sizes[:, targets > 0].max(1, initial=0))
+        shards = [(shard.columns, shard.identity.get("states", "")) for shard in map(self._open, paths) if len(shard)]
         return {
             "fingerprint": content.hexdigest(),
-            "columns": sorted(frozenset.intersection(*columns)) if columns else [],
-            "latest_answer": latest_answer,
-            "longest_text": longest_text,
+            "columns": sorted(frozenset.intersection(*(columns for columns, _ in shards))) if shards else [],
+            "provenances": sorted({provenance for _, provenance in shards}),
+            **dict(zip(("stored_tokens", "cut_chats"), sums.tolist())),
+            **dict(zip(("longest_chat", "latest_answer", "longest_text"), largest.tolist())),
         }
 
 
 def _write_parts(scans: Sequence[Path], share: float, files: Sequence[Path]) -> None:
     threshold = _threshold(scans, share)
 
-    def members(scan: Path, held_out: bool) -> tuple[np.ndarray, np.ndarray]:
-        lengths, keys = _load(scan)[:2]
-        numbers = np.flatnonzero((lengths > 0) & ((keys < threshold) == held_out))
-        return numbers, lengths[numbers]
+    def members(shard: int, held_out: bool) -> np.ndarray:
+        _, keys, _, chats, lengths, targets, _ = _load(scans[shard])
+        columns = np.stack([np.full_like(keys, shard), np.arange(len(keys)), chats, lengths, targets])
+        return columns[:, (targets > 0) & ((keys < threshold) == held_out)]
 
     for held_out, file in zip((False, True), files):
-        size = sum(len(members(scan, held_out)[0]) for scan in scans)
+        size = sum(members(shard, held_out).shape[1] for shard in range(len(scans)))
         with _checksummed(file) as partial:
-            table = np.lib.format.open_memmap(partial, "w+", np.int64, (3, size))
-            filled = tokens = 0
-            for shard, scan in enumerate(scans):
-                numbers, lengths = members(scan, held_out)
-                ends = tokens + lengths.cumsum()
-                table[:, filled : filled + len(numbers)] = np.full_like(numbers, shard), numbers, ends
-                filled, tokens = filled + len(numbers), tokens + lengths.sum()
+            table, filled = np.lib.format.open_memmap(partial, "w+", np.int64, (5, size)), 0
+            for columns in (members(shard, held_out) for shard in range(len(scans))):
+                table[:, filled : filled + columns.shape[1]] = columns
+                filled += columns.shape[1]
+            table[3:].cumsum(1, out=table[3:])
             table.flush()
 
 

@@ -13,29 +13,32 @@ from fms_fsdp.data.dialogues import Answering
 from fms_fsdp.data.encoding import Encoder
 from fms_fsdp.data.files import dataset_sources
 from fms_fsdp.data.index import answer_starts
+from fms_fsdp.data.packing import TOKENS_PER_TARGET, drafted
 from fms_fsdp.data.preparation import file_records
 from fms_fsdp.data.selection import selected_files
 from fms_fsdp.data.shards import Document, Shard, is_shard
 from fms_fsdp.data.sources import is_hub_name
-from fms_fsdp.data.stream import LONGEST_PROMPT
 from fms_fsdp.mesh import World
 
 SAMPLED_FILES = 4
 SAMPLED_ROWS = 256  # from the start of each
+ASSUMED_PROMPT = 1024
 
 
 @dataclass(frozen=True)
 class Lengths:
     """In tokens. The default is for data of which nothing is known."""
 
-    latest_answer: int = sys.maxsize  # where a chat's answer starts
+    latest_answer: int = ASSUMED_PROMPT  # where a chat's answer starts
     longest_unanswered: int = 0  # of the prompts that the model must answer first
+    longest_chat: int = 2 * ASSUMED_PROMPT
+    tokens_per_target: float = TOKENS_PER_TARGET
 
 
 def sample_lengths(options: DataOptions, tokenizer: Any, regenerate: bool, answer_length: int) -> Lengths:
     """Needs no model, and downloads nothing."""
     if any(map(is_hub_name, dataset_sources(options))):
-        return Lengths(longest_unanswered=regenerate * LONGEST_PROMPT)
+        return Lengths(longest_unanswered=regenerate * ASSUMED_PROMPT)
     # An answer that the model has yet to write counts at its full length in the prompt of the next turn.
     filler, asked = tokenizer.encode(" the" * answer_length, add_special_tokens=False)[:answer_length], [0]
 
@@ -44,8 +47,10 @@ def sample_lengths(options: DataOptions, tokenizer: Any, regenerate: bool, answe
         return [filler] * len(prompts)
 
     answering = Answering(answer, Encoder(tokenizer, Delimiters.of(options, tokenizer)), sys.maxsize, World())
-    starts = [int(answer_starts(document).max(initial=0)) for document in _sample(options, answering, regenerate)]
-    return Lengths(max(starts, default=0), max(asked))
+    chats = [document for document in _sample(options, answering, regenerate) if len(answer_starts(document))]
+    sizes, targets = [len(chat["mask"]) for chat in chats], sum(len(drafted(chat["mask"])) for chat in chats)
+    latest = max((int(answer_starts(chat)[-1]) for chat in chats), default=0)
+    return Lengths(latest, max(asked), max(sizes, default=0), max(sum(sizes) / max(targets, 1), 1))
 
 
 def _sample(options: DataOptions, answering: Answering, regenerate: bool) -> Iterator[Document]:

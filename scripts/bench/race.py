@@ -8,6 +8,7 @@ import itertools
 import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,10 +21,11 @@ from bench.setting import Setting
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
 from fms_fsdp.data.corpus import Corpus
 from fms_fsdp.data.data_options import DataOptions
+from fms_fsdp.data.packing import pack
 from fms_fsdp.data.stream import Stream
 from fms_fsdp.mesh import fast_dtype
 from fms_fsdp.muon import orthogonalised
-from fms_fsdp.stored_traces import replay_rows, state_columns
+from fms_fsdp.stored_traces import known_states, state_columns, text_of
 from speculator.drafters.draft_vocabulary import commonest_tokens
 from speculator.drafters.eagle3 import eagle3_taps
 from speculator.drafters.interface import Drafter
@@ -77,7 +79,7 @@ class _Package:
 
     def held_out(self) -> list[Trace]:
         stream = self._stream(held_out=True)
-        return [replay_rows([stream.row(row)], self.columns, self.base.device) for row in range(stream.rows_per_epoch)]
+        return [self._trace(stream, row) for row in range(stream.rows_per_epoch)]
 
     def train(self, rate: float, minutes: float) -> Drafter:
         from speculators.models.eagle3.core import Eagle3DraftModel
@@ -97,7 +99,7 @@ class _Package:
             for row in itertools.count():
                 if (done := (time.perf_counter() - start) / (60 * minutes)) >= 1:
                     break
-                trace = replay_rows([stream.row(row)], self.columns, device)
+                trace = self._trace(stream, row)
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                     model(*self._inputs(trace), **options)[1].backward()
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -120,7 +122,12 @@ class _Package:
     def _stream(self, held_out: bool = False) -> Stream:
         """A step has as many tokens as ours. Its default of 8,192 would leave it few steps."""
         config = self.setting.config()
-        return Stream(self.corpus, config.seq_length * config.batch_size, 0, list(self.columns.values()), held_out)
+        return Stream(self.corpus, config.seq_length * config.batch_size, 0, self.columns, held_out)
+
+    def _trace(self, stream: Stream, row: int) -> Trace:
+        """The package knows no shared prefixes."""
+        pieces = [replace(piece, cuts=()) for piece in stream.row(row)]
+        return replace(text_of([pack(pieces)]), states=known_states([pieces])).to(self.base.device)
 
     def _inputs(self, trace: Trace) -> tuple[torch.Tensor, ...]:
         features = torch.cat([trace.states[layer] for layer in self.taps], dim=-1)[:, :-1].float()

@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from speculator.settings.resolved import Resolved
 from speculator.training.drafter_flags import new_shape
 from speculator.training.reporting import flops_per_target
 from speculator.training.runner import LocalRunner
-from speculator.training.trace_sources import Generating, Part, Reading, TraceSource, step_parts
+from speculator.training.trace_sources import Generating, Part, Passes, Reading, TraceSource, step_parts
 from speculator.training.trainer import Trainer
 
 RATE = 1e-4
@@ -50,7 +52,7 @@ def step(setting: Setting, length: int = 4096) -> dict[str, Any]:
 
     def ours(**flags: Any) -> Step:
         trainer = _trainer(setting, setting.config(**flags))
-        return lambda: trainer.step([(trace, [])], RATE)
+        return lambda: trainer.step([Part(trace, [], lambda: trace)], RATE)
 
     figures: dict[str, Any] = {}
     for name, build in {"our_defaults": ours, "ours": lambda: ours(**SAME_LOSS), "plain": plain}.items():
@@ -68,15 +70,17 @@ def stages(setting: Setting) -> dict[str, Any]:
     base, config = setting.base, setting.config(**STAGE_SHAPES[setting.device.type])
     stream = DummyStream(min(config.draft_vocab_size, base.config.vocab_size), config.seq_length + DEPTH + 1, 0)
     runner, world = LocalRunner(lambda: base), base.layout.world
-    reading, generating = (
-        Reading(stream, runner, (FINAL,), 0),
-        Generating(stream, runner, (FINAL,), config, base.context_length),
-    )
+    passes = Passes(world, config.seq_length + DEPTH + 1, (FINAL,))
+    reading, generating = Reading(stream, runner, passes, 0), Generating(stream, runner, passes, config, base)
 
     def parts(source: TraceSource) -> list[Part]:
         return step_parts(source, 0, config, world, Stopwatch(base.device))
 
-    repeats, trainer, stored = REPEATS[base.device.type], _trainer(setting, config), parts(reading)
+    repeats, trainer, stored = (
+        REPEATS[base.device.type],
+        _trainer(setting, config),
+        [replace(part, traced=cache(part.traced)) for part in parts(reading)],
+    )
     ours = {
         "stage1": seconds_for(lambda: trainer.step(parts(reading), RATE), world, repeats),
         "stage1_replayed": seconds_for(lambda: trainer.step(stored, RATE), world, repeats),
@@ -86,8 +90,13 @@ def stages(setting: Setting) -> dict[str, Any]:
     trainer = None
     _reset_peak(base.device)
 
-    recipe, rows = PlainRecipe(setting.stock, new_shape(base.config, config).width), stored[0][0].tokens.to(base.device)
-    prompts = [stream.prompt(number, config.stage2_prompt_length) for number in range(config.stage2_batch_size)]
+    recipe, rows = (
+        PlainRecipe(setting.stock, new_shape(base.config, config).width),
+        stored[0].text.tokens.to(base.device),
+    )
+    prompts = [
+        stream.prompt(number, config.stage2_prompt_length).tokens.tolist() for number in range(config.stage2_batch_size)
+    ]
     prompts = torch.tensor(prompts, device=base.device)
     plain = {
         "stage1": seconds_for(lambda: recipe.stage1(rows, RATE), world, repeats),

@@ -3,48 +3,57 @@
 Keys and values travel together as `keys_values`, [..., key heads, 2 * head width].
 """
 
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from fms_fsdp.base.flash import PackedRows, sample_rows, suits_flash
+from fms_fsdp.base.flash import suits_flash
+from fms_fsdp.base.trace import Trace
 from fms_fsdp.devices import upload
 from fms_fsdp.fast_paths import agrees
-from speculator.drafters.flash_attention import FlashToText
+from speculator.drafters.flash_attention import FlashLayout, FlashToText
 
 # Fused kernels want head widths and lengths that are multiples of this.
 ALIGNMENT = 8
-# A CPU's kernel works through every key, masked or not. So there the queries go in blocks, each with the keys up to the
-# last one that it sees, which halves the work on a long row. Those are rounded up, to make few shapes.
-CPU_QUERIES, CPU_KEY_STEP = 256, 64
+# Under a mask, queries go in blocks. A CPU's kernel works through every key, masked or not, so there a block gets only
+# those that it sees. They are rounded up, to make few shapes.
+QUERIES, CPU_KEY_STEP = {"cpu": 256, "cuda": 4096, "meta": 4096}, 64
+# With more pairs of a query and a key, the blocks' masks are not kept for the backward pass.
+MOST_KEPT_PAIRS = 2**25
 # For so few, a GPU is sooner done with the plain formula than with preparing a fused kernel for a new shape.
 FEW_PATHS = 64
 
 
-@dataclass(frozen=True)
-class Visibility:
-    """An entry of packed rows sees its own position, and what came before it in its document."""
+# From a slice of the paths, their mask [rows, paths, length].
+Masks = Callable[[slice], Tensor]
 
-    positions: Tensor  # [rows, entries]
-    rows: PackedRows
-    window: int | None = None  # the most positions that it sees
+
+class Visibility:
+    """A query in packed rows sees its own slot, and what came before it in its chat."""
+
+    def __init__(self, trace: Trace, slots: Tensor, asked: Tensor | None = None) -> None:
+        """Queries are at `slots` [rows, queries], on the device. The results of those outside `asked` [rows, length],
+        which is on the host, count for nothing. By default those are the entries that a target follows."""
+        self.trace, self.slots = trace, slots
+        self.asked = trace.mask.roll(-1, dims=1) if asked is None else asked
+        self.positions, self._ends = upload(trace.positions, slots.device), upload(trace.ends, slots.device)
 
     @cached_property
-    def mask(self) -> Tensor:
-        """[rows, entries, length]"""
-        positions, documents = self.positions, upload(self.rows.documents, self.positions.device)
-        index = torch.arange(documents.shape[1], device=documents.device)
-        last = positions[:, :, None]
-        seen = (documents.gather(1, positions)[:, :, None] == documents[:, None]) & (index <= last)
-        return seen & (index > last - self.window) if self.window else seen
+    def flash_layout(self) -> FlashLayout:
+        return FlashLayout(self.trace, self.asked, self.slots.device)
 
-
-def visible_from(positions: Tensor, documents: Tensor) -> Visibility:
-    """Give the trace's own `documents`, which are on the host."""
-    return Visibility(positions, PackedRows(documents.cpu(), positions.device))
+    def mask(self, window: int | None, queries: slice) -> Tensor:
+        """`window` is the most positions that a query sees."""
+        slots = self.slots[:, queries]
+        index = torch.arange(self._ends.shape[1], device=slots.device)
+        seen = (index <= slots[..., None]) & (slots[..., None] < self._ends[:, None])
+        return (
+            seen & (self.positions[:, None] > self.positions.gather(1, slots)[..., None] - window) if window else seen
+        )
 
 
 def attend(
@@ -65,27 +74,28 @@ def attend(
     causal   the slots are the last of the path's own keys, and each sees no later one
     """
     if isinstance(visible, Visibility):
-        visible = replace(visible, window=window) if window else visible
         width, windowed = query.shape[-1], bool(window)
         if suits_flash(query.device, query.dtype) and _flash_agrees(query.device, query.dtype, width, windowed):
-            return _flash(query, shared, own, visible, causal)
-        return _masked(query, shared, own, visible.mask, causal)
+            return _flash(query, shared, own, visible, window, causal)
+        return _masked(query, shared, own, partial(visible.mask, window), causal)
     if visible is not None and window:
         visible = visible & (visible.cumsum(-1) > visible.sum(-1, keepdim=True) - window)
     if visible is None or visible.shape[1] <= (FEW_PATHS if query.is_cuda else 1):
         return _plain(query, shared, own, visible, causal)
-    return _masked(query, shared, own, visible, causal)
+    return _masked(query, shared, own, lambda paths: visible[:, paths], causal)
 
 
 @torch.compiler.disable
-def _flash(query: Tensor, shared: Tensor, own: Tensor | None, visible: Visibility, causal: bool = False) -> Tensor:
+def _flash(
+    query: Tensor, shared: Tensor, own: Tensor | None, visible: Visibility, window: int | None, causal: bool = False
+) -> Tensor:
     """A path's slots all see the same keys, so the kernel takes them as further heads."""
     grouped, from_own, own_total = _grouped(query, shared), None, None
     if own is not None:
         scores = _own_scores(grouped, own, causal)
         from_own = _as_heads(_own_values(scores.softmax(dim=-1), own)).to(query.dtype)
         own_total = _as_heads(scores.logsumexp(dim=-1))
-    layout = visible.rows, visible.window, visible.positions
+    layout = visible.flash_layout, window, visible.slots
     mixed = FlashToText.apply(*layout, _as_heads(grouped), shared, from_own, own_total)
     return mixed.unflatten(2, (shared.shape[2], query.shape[2], -1)).transpose(2, 3).flatten(3)
 
@@ -98,25 +108,29 @@ def _as_heads(grouped: Tensor) -> Tensor:
 @torch.compiler.disable
 @cache
 def _flash_agrees(device: torch.device, dtype: torch.dtype, width: int, windowed: bool) -> bool:
-    random, rows = torch.Generator().manual_seed(0), sample_rows(device)
+    random, slots, window = torch.Generator().manual_seed(0), torch.arange(24).expand(2, -1), 3 if windowed else None
     shapes = (2, 12, 2, 4, width), (2, 24, 2, 2 * width), (2, 12, 2, 2, 2 * width), (2, 12, 2, 4 * width)
     *inputs, direction = (torch.randn(shape, generator=random).to(device, dtype) for shape in shapes)
-    visible = Visibility(torch.arange(1, 24, 2, device=device).expand(2, -1), rows, 3 if windowed else None)
+    # Short documents that continue a prefix, so that seeing a neighbour would change most of them.
+    text = Trace(slots, slots // 6, slots >= 0, {}, torch.where(slots < 6, 24, (slots // 6 + 1) * 6))
+    visible = Visibility(text, upload(slots[:, 1::2], device), slots % 2 == 1)
 
     def with_gradients(fast: bool) -> list[Tensor]:
         # The check may run inside a checkpointed pass, whose record of saved tensors it must stay out of.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
             query, shared, own = leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-            output = _flash(query, shared, own, visible) if fast else _plain(query, shared, own, visible.mask)
+            if fast:
+                output = _flash(query, shared, own, visible, window)
+            else:
+                output = _plain(query, shared, own, visible.mask(window, slice(None)))
             return [output.detach(), *torch.autograd.grad(output, leaves, direction)]
 
     return agrees("Flash attention in the drafter", lambda: with_gradients(True), lambda: with_gradients(False))
 
 
-def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Tensor, causal: bool = False) -> Tensor:
-    slots, heads, width = query.shape[2:]
+def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool = False) -> Tensor:
+    heads, width = query.shape[3:]
     key, value = shared.repeat_interleave(heads // shared.shape[2], dim=2).chunk(2, dim=-1)
-    visible = visible.repeat_interleave(slots, dim=1)
     if own is None:
         return _fused(query, key, value, visible, width).flatten(-2)
 
@@ -130,22 +144,33 @@ def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Tensor, 
     query = F.pad(torch.cat([query, coarse, (total - coarse).to(query.dtype)], dim=-1), (0, ALIGNMENT - 2))
     key, value = (F.pad(half, (0, ALIGNMENT, 0, 0, ALIGNMENT, 0)) for half in (key, value))
     key[:, 0, :, width:] = value[:, 0, :, width:] = 1
-    visible = F.pad(visible, (ALIGNMENT, 0))
-    visible[:, :, 0] = True
-    from_shared, weight, _ = _fused(query, key, value, visible, width).split([width, 1, ALIGNMENT - 1], dim=-1)
+
+    def with_extra_key(paths: slice) -> Tensor:
+        return F.pad(F.pad(visible(paths), (ALIGNMENT - 1, 0)), (1, 0), value=True)
+
+    from_shared, weight, _ = _fused(query, key, value, with_extra_key, width).split([width, 1, ALIGNMENT - 1], dim=-1)
     return torch.addcmul(from_shared, weight, from_own).flatten(-2)
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, width: int) -> Tensor:
-    query_heads, key, value = (tensor.transpose(1, 2) for tensor in (query.flatten(1, 2), key, value))
-    size = CPU_QUERIES if query.is_cpu else visible.shape[1]
-    blocks = []
-    for queries, mask in zip(query_heads.split(size, dim=2), visible[:, None].split(size, dim=2)):
-        last = int(mask.flatten(0, 2).any(0).nonzero()[-1]) if size < visible.shape[1] else mask.shape[-1]
-        seen = slice((last // CPU_KEY_STEP + 1) * CPU_KEY_STEP)
-        pair = key[:, :, seen], value[:, :, seen]
-        blocks.append(F.scaled_dot_product_attention(queries, *pair, mask[..., seen], scale=width**-0.5))
-    return torch.cat([block.transpose(1, 2) for block in blocks], dim=1).unflatten(1, query.shape[1:3])
+def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int) -> Tensor:
+    rows, paths, slots = query.shape[:3]
+
+    def attend_block(span: slice, queries: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        mask = visible(span)
+        if mask.is_cpu:
+            seen = mask.flatten(0, 1).any(0)
+            kept = seen.byte().argsort(descending=True, stable=True)[
+                : int(seen.sum()) + -int(seen.sum()) % CPU_KEY_STEP
+            ]
+            mask, key, value = mask.index_select(2, kept), key.index_select(1, kept), value.index_select(1, kept)
+        queries, key, value = (tensor.transpose(1, 2) for tensor in (queries.flatten(1, 2), key, value))
+        mask = mask.repeat_interleave(slots, dim=1)[:, None]
+        return F.scaled_dot_product_attention(queries, key, value, mask, scale=width**-0.5).transpose(1, 2)
+
+    is_large, size = rows * paths * slots * key.shape[1] > MOST_KEPT_PAIRS, max(QUERIES[query.device.type] // slots, 1)
+    run = partial(checkpoint, attend_block, use_reentrant=False) if is_large else attend_block
+    blocks = [run(slice(n * size, (n + 1) * size), part, key, value) for n, part in enumerate(query.split(size, dim=1))]
+    return torch.cat(blocks, dim=1).unflatten(1, (paths, slots))
 
 
 def _plain(query: Tensor, shared: Tensor, own: Tensor | None, visible: Tensor | None, causal: bool = False) -> Tensor:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModel
 from transformers.integrations.moe import ExpertsInterface
 
+from fms_fsdp.base.taps import Tap, tapping
 from speculator.drafters.attention import Visibility, attend
+from speculator.drafters.interface import Entries
 
 IMPLEMENTATION = "speculator_drafts"
 # What a layer may ask of its attention, and ours does not do.
@@ -29,28 +31,43 @@ class DraftAttention:
 
     # No dataclass, since FSDP would hand the layer a copy.
     def __init__(
-        self, shared: Any, own: Any, visible: Visibility | Tensor, store: Callable[[Tensor], Tensor] | None = None
+        self,
+        shared: Any,
+        own: Any,
+        visible: Visibility | Tensor,
+        store: Callable[[Tensor], Tensor] | None = None,
+        entries: Entries | None = None,
     ) -> None:
-        """`store` adds the inputs to an earlier text, and gives it all."""
-        self.shared, self.own, self.visible, self.store = shared, own, visible, store
+        """`store` adds the inputs to an earlier text, and gives it all. Given `entries`, only those attend."""
+        self.shared, self.own, self.visible, self.store, self.entries = shared, own, visible, store, entries
 
     def __call__(self, query: Tensor, keys_values: Tensor) -> Tensor:
         if self.own is not None:
             self.own = torch.cat([self.own, keys_values[:, :, None]], dim=2)
         else:
             self.shared = self.store(keys_values) if self.store else keys_values
-        return attend(query[:, :, None], self.shared, self.own, self.visible).squeeze(2)
+        asking = self.entries.pick(query) if self.entries else query
+        attended = attend(asking[:, :, None], self.shared, self.own, self.visible).squeeze(2)
+        return self.entries.put_back(attended, query.shape[1]) if self.entries else attended
 
 
 def run_layer(layer: nn.Module, rotary: nn.Module, hidden: Tensor, positions: Tensor, attention: Any) -> Tensor:
     if hasattr(rotary, "mrope_section"):  # made for images too, it takes a position along each of three axes
         positions = positions.expand(3, -1, -1)
-    output = layer(
-        hidden,
-        attention_mask=hidden.new_empty(0, 1, 0, 0),  # `attention` knows what is visible
-        position_embeddings=rotary(hidden, positions),
-        draft_attention=attention,
-    )
+
+    def entries_only(side: str, values: Tensor) -> Tensor:
+        return attention.entries.pick(values) if side == "in" else attention.entries.put_back(values, hidden.shape[1])
+
+    feed_forward = layer.get_submodule("mlp")
+    with tapping(
+        {"in": Tap(feed_forward, input=True), "out": Tap(feed_forward)} if attention.entries else {}, entries_only
+    ):
+        output = layer(
+            hidden,
+            attention_mask=hidden.new_empty(0, 1, 0, 0),  # `attention` knows what is visible
+            position_embeddings=rotary(hidden, positions),
+            draft_attention=attention,
+        )
     return output[0] if isinstance(output, tuple) else output
 
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
+from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
-from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.attention import Visibility, attend
 from speculator.drafters.copying import FITTED_TOKENS, can_copy, fetch_anchor, recall_what_followed, regression
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, Entries, State
@@ -182,10 +182,9 @@ class DFlash(Drafter):
         return logits + self.markov_w2(previous) if self.shape.previous_token_rank else logits
 
     def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        positions = positions_in_documents(upload(trace.documents, entries.positions.device))
-        context = self._observe(self.features(trace.states), positions)
-        visible = visible_from(entries.positions, trace.documents)
-        slots = self._draft(entries.tokens[..., 0], entries.pick(positions) + 1, context, visible)
+        visible = Visibility(trace, entries.positions)
+        context = self._observe(self.features(trace.states), visible.positions)
+        slots = self._draft(entries.tokens[..., 0], entries.pick(visible.positions) + 1, context, visible)
         return self._output(slots[:, :, : entries.tokens.shape[-1]], entries.tokens)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fms_fsdp.base.trace import Trace, positions_in_documents
+from fms_fsdp.base.trace import Trace
 from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
-from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.attention import Visibility, attend
 from speculator.drafters.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, Entries, State
@@ -179,13 +179,11 @@ class Eagle3(Drafter):
         return [self.lm_head.head()]
 
     def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        tokens, documents = (upload(x, entries.positions.device) for x in (trace.tokens, trace.documents))
-        positions = positions_in_documents(documents)
-        visible = visible_from(entries.positions, trace.documents)
+        tokens, visible = upload(trace.tokens, entries.positions.device), Visibility(trace, entries.positions)
         # Every position is a key, but only the entries go through the rest of the layer.
         residual, inputs = self._inputs(self._fuse(self.features(trace.states)), tokens.roll(-1, dims=1))
-        shared = self.midlayer.self_attn.keys_values(inputs, self.rotary(positions))
-        positions = entries.pick(positions)
+        shared = self.midlayer.self_attn.keys_values(inputs, self.rotary(visible.positions))
+        positions = entries.pick(visible.positions)
         states = [self._first(entries.pick(residual), entries.pick(inputs), positions, shared, visible)]
         for depth in range(1, entries.tokens.shape[-1]):
             states.append(self._next(states[-1], entries.tokens[..., depth], positions + depth, shared, visible))

@@ -63,6 +63,11 @@ class Entries:
         """[rows, length, ...] -> [rows, entries, ...]"""
         return values[torch.arange(len(values), device=values.device)[:, None], self.positions]
 
+    def put_back(self, values: Tensor, length: int) -> Tensor:
+        """The reverse, with zeros elsewhere."""
+        at = torch.arange(len(values), device=values.device)[:, None], self.positions
+        return values.new_zeros(len(values), length, *values.shape[2:]).index_put(at, values)
+
 
 class Drafter(nn.Module, ABC):
     """Built from a `Shape`. Whatever it borrows from the base model is a buffer, so a saved drafter stands alone."""
@@ -83,6 +88,7 @@ class Drafter(nn.Module, ABC):
     # True where depth `d` of one entry is depth 0 of a later one, so that training depth 0 trains them all.
     same_at_every_depth: ClassVar[bool] = False
     # True where training lets it see a row's earlier documents, so that short ones teach it to serve in a long context.
+    # Never with the user's chats, which have the context that it will be served with.
     trains_across_documents: ClassVar[bool] = False
 
     vocabulary: Tensor  # the base id of each draft id, ascending

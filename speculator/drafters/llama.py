@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fms_fsdp.base.trace import Trace, positions_in_documents
+from fms_fsdp.base.trace import Trace
 from fms_fsdp.devices import upload
-from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.attention import Visibility, attend
 from speculator.drafters.copying import FITTED_TOKENS, can_copy, copy_what_followed, fetch_previous
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.heads import most_ranks
@@ -92,16 +92,21 @@ class Llama(Drafter):
         return [self.lm_head.head()]
 
     def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        tokens, documents = (upload(x, entries.positions.device) for x in (trace.tokens, trace.documents))
-        every = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        hidden = self._read(None, tokens, positions_in_documents(documents), visible_from(every, trace.documents))
-        # Depth `d` is fed the token at `t+1+d`, which the one pass over the row has read already.
-        last = tokens.shape[1] - 1
-        fed = ((entries.positions + 1 + depth).clamp(max=last) for depth in range(entries.tokens.shape[-1]))
-        return self._output(torch.stack([Entries(at, entries.tokens).pick(hidden) for at in fed], dim=2))
+        tokens, (*lower, top) = upload(trace.tokens, entries.positions.device), self.layers
+        every = Visibility(trace, torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens), trace.ends > 0)
+        hidden = self._read(None, tokens, every.positions, every, lower)
+        # In the last layer a prompt gives only its keys. Depth `d` is fed the token at `t+1+d`.
+        inputs, outputs = top.input_layernorm(hidden), []
+        shared = top.self_attn.keys_values(inputs, self.rotary(every.positions))
+        for depth in range(entries.tokens.shape[-1]):
+            fed = Entries((entries.positions + 1 + depth).clamp(max=tokens.shape[1] - 1), entries.tokens)
+            query = top.self_attn.query(fed.pick(inputs), self.rotary(fed.pick(every.positions)))
+            attended = attend(query[:, :, None], shared, None, Visibility(trace, fed.positions, trace.mask))
+            outputs.append(top.finish(fed.pick(hidden), attended.squeeze(2)))
+        return self._output(torch.stack(outputs, dim=2))
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        hidden = self._read(cache, tokens[None], cache.positions, cache.up_to(cache.positions))
+        hidden = self._read(cache, tokens[None], cache.positions, cache.up_to(cache.positions), self.layers)
         own = cache.read(0).new_empty(1, self.shape.layers, 0, self.shape.key_heads, 2 * self.shape.head_width)
         return {"own": own, "output": self._output(hidden[:, -1])}
 
@@ -120,10 +125,10 @@ class Llama(Drafter):
         tables = {"embed_tokens.weight": self.embed_tokens, "lm_head.weight": self.lm_head}
         return weights | {self.export_name(name): table.multiplied_out() for name, table in tables.items()}
 
-    def _read(self, cache: DraftCache | None, tokens: Tensor, positions: Tensor, visible: Any) -> Tensor:
+    def _read(self, cache: DraftCache | None, tokens: Tensor, positions: Tensor, visible: Any, layers: Any) -> Tensor:
         """A causal pass over [rows, new] tokens, after those that `cache` holds."""
         hidden, rotation = self.embed_tokens.embed(tokens), self.rotary(positions)
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(layers):
             inputs = layer.input_layernorm(hidden)
             shared = layer.self_attn.keys_values(inputs, rotation)
             shared = cache.write(index, positions, shared) if cache else shared

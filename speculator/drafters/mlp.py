@@ -128,7 +128,7 @@ class MLP(Drafter):
         return [at(self.head, depth).weight for depth in range(len(self.head))]
 
     def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        state = self._start(entries.pick(self.features(trace.states)))
+        state = self._start(self.features({FINAL: entries.pick(trace.states[FINAL])}))
         outputs = []
         for depth, tokens in enumerate(entries.tokens.unbind(-1)):
             state = self.step(state, tokens, depth)

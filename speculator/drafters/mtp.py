@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
+from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
 from speculator.drafters import FROM_SCRATCH
-from speculator.drafters.attention import visible_from
+from speculator.drafters.attention import Visibility
 from speculator.drafters.base_layer import DraftAttention, config_values, new_layer, new_norm, new_rotary, run_layer
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, Entries, FamilySettings, FamilyShape, State
@@ -121,13 +121,11 @@ class MTP(Drafter):
         return [self.head]
 
     def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        tokens, documents = (upload(x, entries.positions.device) for x in (trace.tokens, trace.documents))
-        positions = positions_in_documents(documents)
-        every = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        text = DraftAttention(None, None, visible_from(every, trace.documents))
+        tokens, visible = upload(trace.tokens, entries.positions.device), Visibility(trace, entries.positions)
+        # Every position is a key, but only the entries go through the rest of the layer.
+        positions, text = visible.positions, DraftAttention(None, None, visible, entries=entries)
         outputs = [entries.pick(self._step(self.features(trace.states), tokens.roll(-1, dims=1), positions, text))]
-        own = _no_keys(text.shared, entries.positions.shape[1])
-        paths = DraftAttention(text.shared, own, visible_from(entries.positions, trace.documents))
+        paths = DraftAttention(text.shared, _no_keys(text.shared, entries.positions.shape[1]), visible)
         for depth in range(1, entries.tokens.shape[-1]):
             outputs.append(self._step(outputs[-1], entries.tokens[..., depth], entries.pick(positions) + depth, paths))
         return torch.stack(outputs, dim=2)

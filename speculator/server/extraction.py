@@ -2,18 +2,21 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.generation import Turn
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.stream import Row
+from fms_fsdp.data.packing import Row
 from fms_fsdp.devices import upload
 from fms_fsdp.mesh import World
+from fms_fsdp.stored_traces import text_of
 from speculator.server.completions import Server
 from speculator.server.connection import ServerError
 from speculator.server.prefetching import Prefetcher
@@ -22,13 +25,15 @@ from speculator.server.state_files import layer_id, layers_named_by, serve_comma
 from speculator.settings.prepare_settings import PrepareConfig
 from speculator.settings.train_settings import TrainConfig
 
-# A document, and the places in vLLM's files of the layers that are wanted.
-Job = tuple[tuple[int, ...], tuple[int, ...]]
+# A text, and the first position whose states are wanted.
+Wanted = tuple[tuple[int, ...], int]
+# With the places in vLLM's files of the layers that are wanted.
+Job = tuple[Wanted, tuple[int, ...]]
 
 
 class ExtractingServerRunner(ServerRunner):
     base: BaseDescription
-    flops_per_token = 0.0
+    flops_per_token, reads_locally = 0.0, False
     tokens_per_read = 2**15
 
     def __init__(
@@ -65,25 +70,25 @@ class ExtractingServerRunner(ServerRunner):
         self.server.check_context(max(read, generated))
 
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
-        tokens, ids, mask = (
-            torch.from_numpy(np.stack([row[name] for row in rows])) for name in ("tokens", "documents", "mask")
-        )
-        states = self._read_documents(_documents(rows), {FINAL, *layers}, _documents(islice(then, len(rows))))
-        return Trace(tokens, ids, mask, {layer: joined.unflatten(0, tokens.shape) for layer, joined in states.items()})
+        text, lengths = text_of(rows), [len(row["tokens"]) for row in rows]
+        states = self._fetch(_texts(rows), {FINAL, *layers}, _texts(islice(then, len(rows))))
+        return replace(text, states={k: pad_sequence(x.split(lengths), batch_first=True) for k, x in states.items()})
+
+    def _read_documents(self, documents: list[list[int]], layers: set[int]) -> dict[int, Tensor]:
+        return self._fetch([(tuple(document), 0) for document in documents], layers)
 
     @torch.no_grad()
-    def _read_documents(
-        self, documents: list[list[int]], layers: set[int], then: Iterable[list[int]] = ()
-    ) -> dict[int, Tensor]:
+    def _fetch(self, texts: list[Wanted], layers: set[int], then: Iterable[Wanted] = ()) -> dict[int, Tensor]:
         base, ordered = self.base, sorted(layers)
         places = tuple(self.ids.index(layer_id(layer, base.config.num_hidden_layers)) for layer in ordered)
-        jobs, later = ([(tuple(document), places) for document in each] for each in (documents, then))
+        jobs, later = ([(text, places) for text in each] for each in (texts, then))
         futures = self._reading.take(jobs, later, lambda job: self.server.connection.submit(self._extract(*job)))
         parts = self._results(futures) or [torch.zeros(0, len(places), base.config.hidden_size)]
         states = dict(zip(ordered, upload(torch.cat(parts), base.device).to(base.embedding.dtype).unbind(1)))
         return states | {FINAL: base.final_norm(states[FINAL])} if base.final_norm else states
 
-    async def _extract(self, document: tuple[int, ...], places: tuple[int, ...]) -> Tensor:
+    async def _extract(self, text: Wanted, places: tuple[int, ...]) -> Tensor:
+        document, start = text
         # The server needs room to write a token. Nothing is predicted from a document's last state.
         prompt = document[:-1] if len(document) == self.server.context_length else document
         async with self._reading_slots:
@@ -91,7 +96,7 @@ class ExtractingServerRunner(ServerRunner):
         if made.states is None or made.states_file is None or made.states_file.parent != self.folder:
             raise self._restart("no longer extracts the same hidden states")
         states = await asyncio.to_thread(self._validated, made.states, list(prompt), list(places))
-        return torch.cat([states, torch.zeros_like(states[:1])]) if prompt is not document else states
+        return F.pad(states[start:], (0, 0, 0, 0, 0, len(document) - len(prompt)))
 
     def _validated(self, states: Tensor, prompt: list[int], places: list[int]) -> Tensor:
         expected = len(prompt), len(self.ids), self.base.config.hidden_size
@@ -114,6 +119,12 @@ class ExtractingServerRunner(ServerRunner):
         return ServerError(f"The server at {self.server.connection.url} {fault}. This run needs:\n\n  {command}\n")
 
 
-def _documents(rows: Iterable[Row]) -> list[list[int]]:
-    parts = (np.split(row["tokens"], np.flatnonzero(np.diff(row["documents"])) + 1) for row in rows)
-    return [document.tolist() for part in parts for document in part]
+def _texts(rows: Iterable[Row]) -> list[Wanted]:
+    """Whose wanted states, one after another, fill the rows. The server is sent a shared prefix with each chat."""
+    texts = []
+    for text in (text_of([row]) for row in rows):
+        filled = 0
+        for span in filter(lambda span: not span.is_prefix, text.spans()):
+            texts.append((tuple(text.tokens[0, span.slots].tolist()), int((span.slots < filled).sum())))
+            filled = span.own.stop
+    return texts

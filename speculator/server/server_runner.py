@@ -16,7 +16,7 @@ from torch import Tensor
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.stream import Row
+from fms_fsdp.data.packing import Piece, Row, pack
 from fms_fsdp.mesh import World
 from fms_fsdp.metrics import now, seconds_for
 from fms_fsdp.signals import stop_signalled
@@ -58,6 +58,7 @@ class Text:
 
 
 class ServerRunner(ABC):
+    generates_states = False
     tokens_per_read: int  # the most whose hidden states are fetched at once
 
     def __init__(self, server: Server, concurrency: int, world: World, base: BaseDescription | None) -> None:
@@ -191,12 +192,13 @@ def _hashable(request: Request) -> Request:
 class TextServerRunner(ServerRunner):
     """Hidden states come from one pass of the model in this process."""
 
+    reads_locally = True
+
     def __init__(
         self, server: Server, concurrency: int, world: World, base: BaseDescription | None, local: Runner
     ) -> None:
         super().__init__(server, concurrency, world, base)
         self.local = local
-        # The documents share a row, and attention costs the square of its length.
         self.tokens_per_read = 4096 if world.device.type == "cuda" else 768
 
     def start(self) -> None:
@@ -213,10 +215,6 @@ class TextServerRunner(ServerRunner):
         return self.local.flops_per_token
 
     def _read_documents(self, documents: list[list[int]], layers: set[int]) -> dict[int, Tensor]:
-        lengths = [len(document) for document in documents]
-        # Ranks that pool their rows need equal lengths. Each token of padding is a document, to fit any context.
-        padding = max(*self.world.gather(sum(lengths)), 1) - sum(lengths)
-        tokens = np.array([token for document in documents for token in document] + [0] * padding)
-        ids = np.repeat(np.arange(len(lengths) + padding), lengths + [1] * padding)
-        trace = self.local.read([{"tokens": tokens, "documents": ids, "mask": np.ones(len(tokens), bool)}], layers)
-        return {layer: states[0, : sum(lengths)] for layer, states in trace.states.items()}
+        pieces = [Piece(np.array(document), np.ones(len(document), bool)) for document in documents]
+        trace = self.local.read([pack(pieces or [Piece.blank()])], layers)
+        return {layer: states[0, : sum(map(len, documents))] for layer, states in trace.states.items()}

@@ -33,7 +33,7 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
         section="Data",
     )
     datasets: tuple[str, ...] = option((), "Folders under --data_path to mix, separated by commas.")
-    weights: tuple[float, ...] = option((), "Each data set's share of the tokens. Unset: by size.", low=0)
+    weights: tuple[float, ...] = option((), "Each data set's share of the targets. Unset: by size.", low=0)
     file_type: str = option("auto", "What --data_path holds.", choices=("auto", "arrow", "hf_parquet"))
     col_name: str | None = option(None, "The column to read, where there is doubt.")
     regenerate: bool = option(False, "Replace the answers in the data by the base model's own.")
@@ -49,7 +49,9 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
         None, "Size of the corpus that the model writes when there is no data. More extends a finished run.", low=1
     )
     corpus_int8: bool | None = option(
-        None, "On a CPU, write that corpus with the model in 8 bits. Unset: with --minutes, where that is quicker."
+        None,
+        "On a CPU, write that corpus with the model in 8 bits. Unset: with --minutes, where that is quicker. "
+        "False also recomputes such states in --data_path.",
     )
     replay_tokens: int | None = option(
         None, "Tokens of --data_path whose hidden states are stored and replayed; 0 stores none.", low=0, recipe=0
@@ -61,7 +63,7 @@ class TrainConfig(DrafterSettings, ServerSettings, ModelSettings):
     )
     use_dummy_dataset: bool = option(False, "Train on counting tokens, to time a set-up.")
     vocab_size: int | None = option(None, "Range of the dummy tokens. Unset: the model's vocabulary.", low=2)
-    seq_length: int | None = option(None, "Positions trained on in a stage 1 row.", low=1, recipe=4096)
+    seq_length: int | None = option(None, "Targets in a stage 1 row. A chat's prompt comes on top.", low=1, recipe=4096)
     bos_token: int | None = option(None, "Token put before each document of fms-fsdp shards.", low=0, may_be_empty=True)
     eos_token: int | None = option(
         None, "Token put after each document of fms-fsdp shards. Unset: the model's.", low=0, may_be_empty=True

@@ -56,8 +56,10 @@ def _unused_in_training(config: TrainConfig) -> Iterator[tuple[str, tuple[str, .
         yield " with --use_dummy_dataset", ("datasets", "regenerate", *WRITING, *READING)
     else:
         yield " without --use_dummy_dataset", ("vocab_size",)
-        yield (" with --data_path", WRITING) if config.data_path else (" without --data_path", READING)
-    if config.server:
+        yield (" with --data_path", ("corpus_tokens",)) if config.data_path else (" without --data_path", READING)
+    if config.corpus_int8 and config.data_path:  # false still tells which stored states to replay
+        yield " with --data_path", ("corpus_int8",)
+    if config.corpus_int8 and config.server:
         yield " with --server", ("corpus_int8",)
     if config.init_from:
         yield " with --init_from", ("ckpt_load_path", "resuming_dataset")

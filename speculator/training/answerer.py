@@ -1,7 +1,10 @@
 """The base model's own answers to the user's prompts."""
 
+import numpy as np
+
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.data.dialogues import Answerer
+from fms_fsdp.data.prefixes import Prefixes
 from speculator.training.corpus_prompts import TOP_K
 from speculator.training.runner import Runner
 
@@ -15,7 +18,8 @@ def answerer(runner: Runner, context_length: int, length: int, seed: int, temper
 
     def answer(prompts: list[list[int]], first: int) -> list[list[int]]:
         turns = [Turn(prompt, max(min(length, context_length - len(prompt)), 1), temperature) for prompt in prompts]
-        requests = [Request([turn], [seed, 3, number]) for number, turn in enumerate(turns, first)]
+        cuts = Prefixes(map(np.array, prompts)).cuts
+        requests = [Request([turn], [seed, 3, n], cuts(np.array(turn.given))) for n, turn in enumerate(turns, first)]
         trace = runner.generate(requests, (), TOP_K)
         return [tokens[mask].tolist() for tokens, mask in zip(trace.tokens, trace.mask)]
 

@@ -1,9 +1,12 @@
 """Having the base model write its own training corpus."""
 
+import logging
+from contextlib import suppress
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -19,6 +22,8 @@ from speculator.training import sizing
 from speculator.training.corpus_prompts import TOP_K, CorpusPrompts
 from speculator.training.runner import LocalRunner, Runner
 from speculator.training.trace_store import TraceStore
+
+log = logging.getLogger(__name__)
 
 
 class CorpusWriter:
@@ -37,9 +42,7 @@ class CorpusWriter:
         assert tokens is not None
         self.plan.check_matches({"corpus_tokens": tokens, "answer_length": config.answer_length})
         prompts = CorpusPrompts(base, config.answer_length, config.seed, config.answer_temperature)
-        # With the layers of every family, one corpus serves them all.
-        choices = filter(runner.gives, (self._every_family_layers(), self.layers))
-        layers = next((layers for layers in choices if self.store.fits(tokens, layers)), ())
+        layers = self._stored_layers(tokens, folder)
         sizes: list[int] = []
 
         def requests(shard: int) -> list[Request]:
@@ -55,7 +58,7 @@ class CorpusWriter:
             sizes.append(int((trace.documents == 0).sum()))
             return trace
 
-        self.store.fill("Writing the corpus", folder, write_shard, layers, tokens)
+        self.store.fill("Writing the corpus", folder, write_shard, layers, tokens, in_8_bits=bool(config.corpus_int8))
         if sizes:
             runner.generate([], (), TOP_K)  # a server drops what it had started in vain
 
@@ -75,11 +78,27 @@ class CorpusWriter:
             )
         return rounded if plan.config.corpus_int8 else exact
 
-    def _every_family_layers(self) -> tuple[int, ...]:
-        with torch.device("meta"):
-            families = (FAMILIES[name] for name in FROM_SCRATCH)
-            drafters = [family(family.shape_for(self.base.config, family.Settings())) for family in families]
-        return tuple({FINAL, *self.layers, *(layer for drafter in drafters for layer in drafter.taps)})
+    def _stored_layers(self, tokens: int, folder: Path) -> tuple[int, ...]:
+        """With the layers of every family, one corpus serves them all."""
+        choices = filter(
+            self.runner.gives, (tuple({*self.layers, *every_family_layers(self.base.config)}), self.layers)
+        )
+        layers = next((layers for layers in choices if self.store.fits(tokens, layers, folder)), ())
+        if not layers:
+            log.info(
+                "The corpus's hidden states would take %.3g GB, more than --trace_gb or the disk allows. So the base "
+                "model runs again in every step.",
+                self.store.size(tokens, self.layers) / 1e9,
+            )
+        return layers
+
+
+def every_family_layers(config: Any) -> set[int]:
+    layers = {FINAL}
+    for family in (FAMILIES[name] for name in FROM_SCRATCH):
+        with suppress(UserError), torch.device("meta"):  # not every family suits every model
+            layers.update(family(family.shape_for(config, family.Settings())).taps)
+    return layers
 
 
 def _has_room(model: BaseModel) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fms_fsdp.base.base_options import BaseOptions
-from fms_fsdp.base.footprint import Footprint, generation_budget
+from fms_fsdp.base.footprint import PREFIX_CACHE_BYTES, Footprint, generation_budget
 from fms_fsdp.base.huggingface import packs
 from fms_fsdp.base.layout import check_layout, mesh_shape
 from fms_fsdp.base.model import Layout
@@ -24,8 +24,9 @@ from fms_fsdp.cpu.int8 import BYTES_IN_A_WEIGHT
 from fms_fsdp.data.chat_options import set_chat_options
 from fms_fsdp.data.data_options import DataOptions
 from fms_fsdp.data.dialogues import BATCH_SIZE
-from fms_fsdp.data.sampling import Lengths, sample_lengths
-from fms_fsdp.data.stream import LONGEST_PROMPT, prompt_bound
+from fms_fsdp.data.packing import TOKENS_PER_TARGET
+from fms_fsdp.data.sampling import ASSUMED_PROMPT, Lengths, sample_lengths
+from fms_fsdp.data.stream import prompt_bound
 from fms_fsdp.mesh import DTYPES, World, fast_dtype
 from fms_fsdp.muon import muon_parameters
 from fms_fsdp.options import subset
@@ -35,20 +36,22 @@ from speculator.drafters.interface import Drafter, Entries
 from speculator.settings.train_settings import TrainConfig
 from speculator.training import sizing
 from speculator.training.corpus_prompts import latest_answer
+from speculator.training.corpus_writer import every_family_layers
 from speculator.training.drafter_flags import new_shape
 from speculator.training.losses import WHOLE_TEACHER
 from speculator.training.objective import chunk_rows
 from speculator.training.recipes import with_defaults
-from speculator.training.trace_sources import HELD_BYTES, prompts_per_row, stage2_rows_per_pass
+from speculator.training.trace_sources import KEPT_BYTES, prompts_per_row, row_targets
 
 # On a CPU, the process once it has imported its libraries; on a GPU, the context and the collectives' buffers.
 RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.5e9}
 # Tensors the size of a chunk's logits that the loss holds at once.
 LOGIT_COPIES = {"cpu": 2, "cuda": 6}
-# A corpus is stored with the hidden states that any family reads.
-CORPUS_LAYERS = 6
 # About what a template and an opener add to a question of the corpus.
 TEMPLATE_TOKENS = 64
+CORPUS_TOKENS_PER_TARGET = 1.5
+# What generation keeps for a token, states aside.
+TOKEN_BYTES = 64
 LIBRARIES, BASE, DRAFTER = "libraries", "base model", "drafter and optimizer"
 CORPUS, ANSWERS, CHECKPOINT = "while writing the corpus", "while answering prompts", "while gathering a checkpoint"
 STAGES = {1: "in a step of stage 1", 2: "in a step of stage 2"}
@@ -105,11 +108,12 @@ class Estimate:
     def lengths(self) -> Lengths:
         config = self.config
         if config.use_dummy_dataset:
-            return Lengths(0)
+            return Lengths(0, 0, 0, 1)
         if not config.data_path:
-            return Lengths(TEMPLATE_TOKENS + latest_answer(config.answer_length))
+            latest = TEMPLATE_TOKENS + latest_answer(config.answer_length)
+            return Lengths(latest, 0, latest + config.answer_length, CORPUS_TOKENS_PER_TARGET)
         if not Path(config.data_path).expanduser().exists():
-            return Lengths(longest_unanswered=config.regenerate * LONGEST_PROMPT)
+            return Lengths(longest_unanswered=config.regenerate * ASSUMED_PROMPT)
         tokenizer = load_tokenizer(config.tokenizer_path or config.base_name(), config.trust_remote_code)
         set_chat_options(tokenizer, config.template_text(tokenizer.chat_template), config.template_kwargs())
         return sample_lengths(subset(config, DataOptions), tokenizer, config.regenerate, config.answer_length)
@@ -118,7 +122,7 @@ class Estimate:
     def longest_prompt(self) -> int:
         """Of stage 2."""
         length = self.config.stage2_prompt_length
-        return prompt_bound(self.lengths.latest_answer, length, length)
+        return min(prompt_bound(self.lengths.latest_answer, length, length), self._context_length)
 
     def held(self) -> dict[str, float]:
         """What stays on the device. The drafter comes once the data is ready."""
@@ -193,6 +197,10 @@ class Estimate:
         return {stage: config.global_batch_size * each[stage] for stage in self.stages}
 
     @property
+    def _context_length(self) -> int:
+        return getattr(self.model, "max_position_embeddings", None) or 2**31
+
+    @property
     def _stored_size(self) -> int:
         return getattr(self.model.dtype, "itemsize", 4)
 
@@ -228,14 +236,15 @@ class Estimate:
         tokens = config.corpus_tokens or self.steps.get(1, 0) * self.tokens().get(1, 0) // sizing.EPOCHS
         rows = min(config.generation_batch_size, sizing.most_shard_rows(tokens or 2**62, length))
         fitting = int(config.trace_gb * 1e9 / (max(tokens, 2 * rows * length) * self.model.hidden_size * 2))
-        layers = CORPUS_LAYERS if fitting >= CORPUS_LAYERS else self.layers if fitting >= self.layers else 0
+        every = len({*self.drafter.taps, *every_family_layers(self.model)})
+        layers = every if fitting >= every else self.layers if fitting >= self.layers else 0
         rounded = bool(config.corpus_int8) * BYTES_IN_A_WEIGHT * (self.in_blocks + self.in_head)
         return rounded + self._generating(Work(rows, length, config.answer_length), layers, held + rounded)
 
     def _generating(self, work: Work, layers: int, held: float, lengths_differ: bool = False) -> float:
-        trace = self.footprint.states(work.rows * work.length, layers)
+        trace = self.footprint.states(work.rows * work.length, layers) + work.rows * work.length * TOKEN_BYTES
         if self.config.server:
-            return trace + self.blocks * self.footprint.reading(work.rows, work.length, layers)
+            return trace + self.blocks * self.footprint.reading(work.rows * work.length, work.length, layers)
         budget = generation_budget(self.device, self.capacity - held - trace)
         pooled = work.rows * self.config.tp_size
         rows = self.footprint.rows_that_fit(pooled, work.length, layers, budget)
@@ -244,24 +253,35 @@ class Estimate:
         return trace + (max(batch, budget) if lengths_differ and rows < pooled else batch)
 
     def _step(self, work: Work, held: float) -> float:
-        """The traces of all of a step's parts are made first, and then the drafter takes them in turn."""
-        trace = self.footprint.states(work.rows * work.length, self.layers)
-        earlier = min((self.parts - 1) * trace, HELD_BYTES if self.device.type == "cuda" else float("inf"))
+        """The drafter takes a step's passes in turn. Only generated states are there before their pass."""
+        config, lengths, footprint = self.config, self.lengths, self.footprint
+        rows, length = min(config.batch_size, work.rows), config.seq_length + self.drafter.shape.depth + 1
+        making = generated = 0.0
         if work.generated:
-            making = max(self._generating(work, self.layers, held + earlier), 2 * trace)
-            rows = min(work.rows, stage2_rows_per_pass(self.config, work.length))
+            longest, per_target = work.length, work.length / work.generated
+            targets = min(work.rows * work.generated, rows * row_targets(length))
+            generated = footprint.states(self.parts * work.rows * work.length, self.layers)
+            generated *= not config.server and generated <= KEPT_BYTES[self.device.type]
+            earlier = generated * (1 - 1 / self.parts)
+            making = earlier + self._generating(work, self.layers * bool(generated), held + earlier)
         else:
-            pooled, rows = work.rows * self.config.tp_size, work.rows
-            making = self.footprint.reading(pooled, work.length, 0) + self.config.tp_size * trace
-            making = making if self.blocks else trace
-        return earlier + max(making, trace * rows / work.rows + self._drafter_pass(rows, work))
+            longest, per_target = min(lengths.longest_chat, self._context_length), lengths.tokens_per_target
+            targets = rows * length
+        tokens = int(max(min(targets * per_target, rows * TOKENS_PER_TARGET * row_targets(length)), longest))
+        trace, prefixes = footprint.states(tokens, self.layers), 0.0
+        if self.blocks and not generated:
+            making = max(making, footprint.reading(tokens * config.tp_size, longest, 0) + config.tp_size * trace)
+        if self.blocks and config.data_path:
+            prompt = footprint.cache(1, self.longest_prompt) + footprint.states(self.longest_prompt, self.layers)
+            prefixes = min(prompt * (lengths.latest_answer > 0), PREFIX_CACHE_BYTES[self.device.type])
+        return prefixes + max(making, generated + trace + self._drafter_pass(tokens, targets))
 
-    def _drafter_pass(self, rows: int, work: Work) -> float:
+    def _drafter_pass(self, tokens: int, targets: int) -> float:
         config, drafter = self.config, self.drafter
-        entries = rows * (work.generated or work.length) * drafter.entry_share
+        entries = targets * drafter.entry_share
         per_position, per_entry = self._kept
         # Norms stay in float32 whatever the precision, and they keep about half.
-        kept = (rows * work.length * per_position + entries * per_entry) * (4 + self.compute_dtype.itemsize) / 8
+        kept = (tokens * per_position + entries * per_entry) * (4 + self.compute_dtype.itemsize) / 8
         vocabulary = self.model.vocab_size if config.loss in WHOLE_TEACHER else drafter.shape.draft_vocab_size
         logits = min(chunk_rows(self.device, vocabulary), entries * drafter.shape.depth) * vocabulary
         # Gradients, and whole copies of the weights and their gradients in the precision of the pass.

@@ -104,8 +104,7 @@ class Loop:
         config, world = self.config, self.trainer.world
         last = min(config.stage2_start_step, config.num_steps) if stage == 1 else config.num_steps
         parts = step_parts(self.sources[stage], position.row, config, world, self.stopwatch, last - position.step - 1)
-        with self.stopwatch("drafter"):
-            result = self.trainer.step(parts, rate)
+        result = self.trainer.step(parts, rate, self.stopwatch)
         # Under loss scaling an infinite gradient only means that the step was skipped.
         if not math.isfinite(result.loss + (0 if self.trainer.replica.scaler.is_enabled() else result.grad_norm)):
             raise UserError(

@@ -39,6 +39,7 @@ class Batch:
     tokens: Tensor  # [rows, entries, depth + 1]: tokens t+1 onwards
     valid: Tensor  # [rows, entries, depth]: the target counts, and nothing up to it leaves the document
     seeds: Sequence[Sequence[int]] = ()  # of each row, in training
+    across_documents: bool = False  # the drafter sees a row's earlier documents too
 
     def entries(self, device: torch.device) -> Entries:
         return Entries(upload(self.positions, device), upload(self.tokens[..., :-1], device))
@@ -94,8 +95,9 @@ class Objective(nn.Module):
             self.sampler = Sampler(token_counts[drafter.vocabulary.cpu().numpy()])
         self.unroll = torch.compile(drafter.unroll) if options.use_torch_compile else drafter.unroll
 
-    def align(self, trace: Trace, seeds: Sequence[Sequence[int]]) -> Batch:
-        return align(trace, self.depth, self.drafter.entry_share, seeds)
+    def align(self, trace: Trace, seeds: Sequence[Sequence[int]], as_served: bool = False) -> Batch:
+        batch = align(trace, self.depth, self.drafter.entry_share, seeds)
+        return replace(batch, across_documents=self.drafter.trains_across_documents and not as_served)
 
     def outside_vocabulary(self, batch: Batch) -> int:
         """How many of the first depth's targets the drafter can never draft."""
@@ -109,8 +111,8 @@ class Objective(nn.Module):
         """
         device, counts = self.vocabulary.device, torch.as_tensor(targets)
         seen = batch.trace
-        if batch.seeds and self.drafter.trains_across_documents:
-            seen = replace(seen, documents=torch.zeros_like(seen.documents))
+        if batch.across_documents:
+            seen = replace(seen, documents=torch.zeros_like(seen.documents), ends=None)
         inputs = seen, batch.entries(device)
         recompute = self.options.fsdp_activation_checkpointing
         outputs = checkpoint(self.unroll, *inputs, use_reentrant=False) if recompute else self.unroll(*inputs)

@@ -115,6 +115,7 @@ def _check_same_run(plan: Plan, base: BaseDescription, start: Start) -> None:
     plan.check_matches(
         {
             MODEL: base.fingerprint,
+            "the model (a hash of its config.json)": base.config_fingerprint,
             "the source of the data": "--data_path" if plan.config.data_path else "the model",
             "chat_template": digest(chat.template) if chat.template else "the model's own",
             "chat_template_kwargs": chat.kwargs,

@@ -11,7 +11,7 @@ from fms_fsdp.base.generation import Request, generate, largest, rows_at_once
 from fms_fsdp.base.model import BaseModel
 from fms_fsdp.base.requests import Turn
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.stream import Row
+from fms_fsdp.data.packing import Row
 from fms_fsdp.devices import free_memory
 from fms_fsdp.errors import UserError
 from fms_fsdp.metrics import seconds_for
@@ -31,6 +31,11 @@ class Runner(Protocol):
 
     `then` yields those of the next calls. A server starts on them, so that it does not wait while the drafter trains.
     """
+
+    # Whether `generate` gets its states for nothing, and not by reading the text afterwards.
+    generates_states: bool
+    # Whether the states are computed in this process, by the model and in the precision that the run loaded.
+    reads_locally: bool
 
     def start(self) -> None:
         """Load or check whatever later calls need, so that they neither fail late nor count its time."""
@@ -63,6 +68,8 @@ class Runner(Protocol):
 class LocalRunner:
     """The model in this process, loaded when it is first needed."""
 
+    generates_states = reads_locally = True
+
     def __init__(self, load: Callable[[], BaseModel]) -> None:
         self._load = load
 
@@ -83,8 +90,7 @@ class LocalRunner:
         """It has the model's whole context."""
 
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
-        trace = read_rows(self.model, rows, layers)
-        return trace.select(list(range(len(rows)))) if self.model.layout.tp_size > 1 else trace  # frees the pooled rows
+        return read_rows(self.model, rows, layers)
 
     def generate(
         self, requests: Sequence[Request], layers: Iterable[int], top_k: int, then: Iterable[Request] = ()

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fms_fsdp.base.trace import Trace
+from fms_fsdp.data.corpus import Corpus
 from fms_fsdp.data.shards import is_intact, read_shard
-from fms_fsdp.metrics import Stopwatch, now, seconds_for
+from fms_fsdp.metrics import Stopwatch, now
 from speculator.drafters import FAMILIES
 from speculator.settings.resolved import Resolved
 from speculator.training.loop import REPORTS_PER_VALIDATION
 from speculator.training.run_plan import Plan
-from speculator.training.trace_sources import TraceSource, step_parts
+from speculator.training.trace_sources import Generating, TraceSource, step_parts
 from speculator.training.trainer import Trainer
 
 # With --num_steps, the corpus is sized for this many epochs.
@@ -24,7 +25,7 @@ OVERHEAD = 0.05
 REPORTS = 50
 FEW_STEPS = 50
 # A shared machine's speed changes from second to second, so a long run times its steps for longer.
-TIMED_SHARE, MOST_TIMED_STEPS = 0.02, 50
+TIMED_SHARE, MOST_TIMED_STEPS = 0.03, 50
 log = logging.getLogger(__name__)
 
 
@@ -53,15 +54,15 @@ def shard_rows(plan: Plan, shard: int, length: int) -> int:
     return min(plan.config.generation_batch_size, most_shard_rows(added, length))
 
 
-def replay_tokens(plan: Plan, available: int, rate: Callable[[], float], fits: Callable[[int], bool]) -> int:
+def replay_tokens(plan: Plan, corpus: Corpus, rate: Callable[[], float], fits: Callable[[int], bool]) -> int:
     """How much of the user's data to store with its hidden states. `rate` measures the tokens read in a second."""
     earlier = plan.earlier("replay_tokens")[-1:]
     if earlier == [0]:
         return 0
     if plan.budgeted:
-        tokens = min(available, sum(earlier) + max(int(rate() * plan.seconds_left * _corpus_share(plan)), 0))
-    else:
-        tokens = available if available < _stage1_tokens(plan.config) else 0  # storing pays from the second epoch on
+        tokens = min(corpus.tokens, sum(earlier) + max(int(rate() * plan.seconds_left * _corpus_share(plan)), 1))
+    else:  # storing pays from the second epoch on
+        tokens = corpus.tokens if corpus.targets < _stage1_tokens(plan.config) else 0
     return max([*earlier, tokens if fits(tokens) else 0])
 
 
@@ -95,12 +96,14 @@ def step_counts(
     def step(stage: int, row: int) -> None:
         trainer.step(step_parts(sources[stage], row, config, world, Stopwatch(world.device)), 0.0)
 
-    first = seconds_for(lambda: step(1, next(rows)), world, 1 if sources[1].runner else 7)
-    if (more := min(int(plan.seconds_left * TIMED_SHARE / first), MOST_TIMED_STEPS)) > 7:
-        before = now(world.device)
-        for _ in range(more):
-            step(1, next(rows))
-        first = max(world.gather(now(world.device) - before)) / more
+    step(1, next(rows))  # which warms it up
+    before, timed, first = now(world.device), 0, 0.0
+    while not timed or (timed < MOST_TIMED_STEPS and timed * first < plan.seconds_left * TIMED_SHARE):
+        step(1, next(rows))
+        timed += 1
+        first = max(world.gather(now(world.device) - before)) / timed
+    if config.stage2_share is None and config.stage2_start_step is None:
+        has_stage2 = _affords(sources[2], plan.seconds_left * share)
     before = now(world.device)
     if has_stage2:
         step(2, 0)
@@ -128,3 +131,11 @@ def step_counts(
     # A validation can cost several steps, so a short run reports less often.
     interval = max((stage1 + stage2) // REPORTS, math.ceil(validation / (first * OVERHEAD * REPORTS_PER_VALIDATION)), 1)
     return {"stage2_start_step": done + stage1, "num_steps": done + stage1 + stage2, "report_interval": interval}
+
+
+def _affords(stage2: TraceSource, seconds: float) -> bool:
+    """A step to time, and one to train on."""
+    if isinstance(stage2, Generating) and 2 * (prefill := stage2.prefill_seconds()) > max(seconds, 0):
+        log.info("Stage 2 is left out, since the prompts of one step would take %.0f seconds to read.", prefill)
+        return False
+    return True

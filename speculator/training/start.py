@@ -27,7 +27,7 @@ from speculator.storage.locate import check_fit, find_checkpoint, find_speculato
 from speculator.storage.run_folder import RunFolder
 from speculator.training.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
 from speculator.training.runner import Runner
-from speculator.training.trace_sources import TraceSource, first_rows
+from speculator.training.trace_sources import TraceSource, sample_of
 
 log = logging.getLogger(__name__)
 SAMPLES_PER_DIMENSION = 8
@@ -68,7 +68,7 @@ class Start:
             return self._holding(shipped.state_dict())
         if self.existing is None:
             # Every rank reads these, since a sharded base model needs them all in each pass.
-            sample = first_rows(source, SAMPLES_PER_DIMENSION * base.config.hidden_size, config, world)
+            sample = sample_of(source, SAMPLES_PER_DIMENSION * base.config.hidden_size, config, world)
             torch.manual_seed(config.seed)
             drafter = self._initialized(base, corpus, sample) if world.leader else self._blank()
         elif self.new_vocabulary:

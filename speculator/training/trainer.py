@@ -10,6 +10,7 @@ from fms_fsdp.base.description import Head
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
+from fms_fsdp.metrics import Stopwatch
 from fms_fsdp.options import subset
 from fms_fsdp.replica import Replica, ReplicaOptions
 from speculator.drafters.interface import Drafter
@@ -39,18 +40,22 @@ class Trainer:
         self.objective = Objective(drafter, head, subset(config, ObjectiveOptions), token_counts)
         self.replica = Replica(self.objective, subset(config, ReplicaOptions), self.world)
 
-    def step(self, parts: list[Part], learning_rate: float) -> StepResult:
-        batches = [self.objective.align(trace, seeds) for trace, seeds in parts]
+    def step(self, parts: list[Part], learning_rate: float, stopwatch: Stopwatch | None = None) -> StepResult:
+        stopwatch = stopwatch or Stopwatch(self.world.device)
+        batches = [self.objective.align(part.text, part.seeds, part.as_served) for part in parts]
         # Dividing by the step's own counts makes the loss the same however its rows are split.
         counts = self.world.sum(torch.stack([batch.valid.sum((0, 1)) for batch in batches]).sum(0))
         sums = torch.zeros(1 + 2 * len(counts), device=self.world.device)
-        for batch in batches:
-            on_device = replace(batch, trace=batch.trace.to(self.world.device))
-            loss, by_depth, hits = self.replica(on_device, counts.tolist())
-            self.replica.backward(loss, last=batch is batches[-1])
-            sums += torch.cat([loss.detach()[None], by_depth.detach(), hits.sum((0, 1))])
-        # The one time in a step that the host waits for the device.
-        sums, norm = torch.cat([sums, self.replica.step(learning_rate)[None]]).cpu().split([len(sums), 1])
+        for part, batch in zip(parts, batches):
+            with stopwatch("base"):
+                traced = replace(batch, trace=part.traced())
+            with stopwatch("drafter"):
+                loss, by_depth, hits = self.replica(traced, counts.tolist())
+                self.replica.backward(loss, last=batch is batches[-1])
+                sums += torch.cat([loss.detach()[None], by_depth.detach(), hits.sum((0, 1))])
+            del traced
+        with stopwatch("drafter"):  # the one time in a step that the host waits for the device
+            sums, norm = torch.cat([sums, self.replica.step(learning_rate)[None]]).cpu().split([len(sums), 1])
         loss, by_depth, hits = self.world.sum(sums).split([1, len(counts), len(counts)])
         own = [[int(batch.trace.mask.sum()), self.objective.outside_vocabulary(batch)] for batch in batches]
         tokens, outside = self.world.sum(torch.tensor(own).sum(0)).tolist()
@@ -81,7 +86,7 @@ class Trainer:
 
 def _check_states(parts: list[Part], world: World) -> None:
     """No learning rate cures a loss that the base model's own numbers spoil."""
-    spoiled = [state.dtype for trace, _ in parts for state in trace.states.values() if not state.isfinite().all()]
+    spoiled = [state.dtype for part in parts for state in part.traced().states.values() if not state.isfinite().all()]
     if dtypes := [dtype for found in world.gather(spoiled) for dtype in found]:
         cure = "Use --base_dtype=bf16 or fp32." if dtypes[0] == torch.float16 else "Check its weights and the data."
         raise UserError(

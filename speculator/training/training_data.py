@@ -1,18 +1,22 @@
 """Getting the data ready to train on: the model's own corpus, or the user's, with hidden states stored for replay."""
 
-import shutil
+import logging
+import time
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain, count
+from pathlib import Path
 
 from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.corpus import Corpus
 from fms_fsdp.data.data_options import DataOptions
+from fms_fsdp.data.packing import Piece, Row, pack
 from fms_fsdp.data.preparation import ensure_shards
-from fms_fsdp.data.stream import DummyStream, Stream
+from fms_fsdp.data.shards import DamagedFile, Shard
+from fms_fsdp.data.stream import DummyStream, Stream, WholeChats
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.metrics import Stopwatch, seconds_for
 from fms_fsdp.options import subset
 from fms_fsdp.stored_traces import state_columns
 from speculator.storage.run_folder import RunFolder
@@ -21,12 +25,14 @@ from speculator.training.answerer import answerer
 from speculator.training.corpus_writer import CorpusWriter
 from speculator.training.run_plan import Plan
 from speculator.training.runner import Runner
-from speculator.training.trace_sources import Generating, Reading, Replaying, TraceSource
+from speculator.training.trace_sources import Generating, Passes, Reading, TraceSource, first_parts, prefill_rate
 from speculator.training.trace_store import TraceStore
 
-# Rows are read at least this long for storing, so that most documents keep their context.
+log = logging.getLogger(__name__)
+# Running text is read in rows at least this long for storing, so that most documents keep their context.
 RECORDED_LENGTH = 512
-HELD_OUT_TOKENS = 4096
+# Validation takes this many targets, unless their prompts come to more tokens than this.
+HELD_OUT_TARGETS, HELD_OUT_TOKENS = 4096, 8192
 RECORDED_SHARD_TOKENS = 2**13
 
 
@@ -41,11 +47,8 @@ class TrainingData:
 
     def __post_init__(self) -> None:
         """Refuses what would otherwise fail after long work."""
-        config, self.store = self.plan.config, TraceStore(self.base, self.runner, self.world, self.plan)
+        self.store = TraceStore(self.base, self.runner, self.world, self.plan)
         self.runner.check(self.layers)
-        started = self.world.any(self.folder.traces.exists())
-        if config.replay_tokens and config.stage2_start_step != 0 and not (started or config.use_dummy_dataset):
-            self._check_room(config.replay_tokens)
 
     def corpus(self) -> Corpus:
         """The text to train on."""
@@ -65,88 +68,138 @@ class TrainingData:
             context_length=self.base.context_length,
             world=self.world,
         )
-        return self._open(options)
+        corpus = self._open(options)
+        if corpus.cut_chats:
+            log.warning(
+                "%d of the chats go past the model's context of %d tokens, and are trained only up to there.",
+                corpus.cut_chats,
+                self.base.context_length,
+            )
+        return corpus
 
     def sources(self, corpus: Corpus | None, depth: int) -> dict[int, TraceSource]:
         """Of each stage. No corpus stands for dummy data."""
         base, config = self.base, self.plan.config
         length = min(config.seq_length + depth + 1, base.context_length)
+        as_served = bool(corpus and config.data_path and corpus.longest_chat and not self._has_states(corpus))
+        passes = Passes(self.world, length, self.layers, as_served)
         stream: Stream | DummyStream
-        first: TraceSource
         if corpus is None:
             stream = DummyStream(min(config.vocab_size or 2**31, base.config.vocab_size), length, config.seed)
-            first = Reading(stream, self.runner, self.layers, config.seed)
+            first = Reading(stream, self.runner, passes, config.seed)
         else:
+            if self._has_states(corpus) and (objection := self._objection(corpus)):
+                log.info("The hidden states in %s %s, so they are computed again.", corpus.options.data_path, objection)
             stream = Stream(corpus, length, config.seed)
-            first = self._source(self._replayable(corpus), length, config.seed)
-        second = Generating(stream, self.runner, self.layers, config, base.context_length)
+            first = self._reading(self._replayable(corpus), passes, config.seed)
+        second = Generating(stream, self.runner, passes, config, base)
         generates = config.num_steps is None or (config.stage2_start_step or 0) < config.num_steps
-        self.runner.check_lengths(length if first.runner else 0, second.longest if generates else 0)
+        longest = max(length, corpus.longest_chat if corpus else 0)
+        self.runner.check_lengths(longest if first.runner else 0, second.longest if generates else 0)
         return {1: first, 2: second}
 
     def held_out(self, corpus: Corpus) -> list[Trace]:
         length = min(self.plan.config.seq_length, self.base.context_length)
-        source, stopwatch = self._source(corpus, length, 0, held_out=True), Stopwatch(self.world.device)
-        rows = range(min(source.stream.rows_per_epoch, -(-HELD_OUT_TOKENS // length)))
-        return [trace for row in rows for trace, _ in source(rows[row : row + 1], stopwatch)]
+        source = self._reading(corpus, Passes(self.world, length, self.layers), 0, held_out=True)
+        rows = min(source.stream.rows_per_epoch, -(-HELD_OUT_TARGETS // length))
+        if rows and source.runner:
+            source.runner.start()
+        start = time.perf_counter()
+        traces = list(first_parts(source, rows, 1, HELD_OUT_TOKENS, self.world))
+        if self.plan.config.num_steps is None:
+            self.plan.spend(time.perf_counter() - start)
+        return traces
 
-    def _source(self, corpus: Corpus, length: int, seed: int, held_out: bool = False) -> Reading | Replaying:
+    def _reading(self, corpus: Corpus, passes: Passes, seed: int, held_out: bool = False) -> Reading:
         columns = self.stored_columns(corpus)
-        stream = Stream(corpus, length, seed, list(columns.values()), held_out)
-        if columns:
-            return Replaying(stream, columns, self.world.device, seed)
-        return Reading(stream, self.runner, self.layers, seed)
+        stream = Stream(corpus, passes.length, seed, columns, held_out)
+        return Reading(stream, None if columns else self.runner, passes, seed)
 
     def stored_columns(self, corpus: Corpus) -> dict[int, str]:
-        """The columns of the states that the drafter needs, if the corpus holds them all."""
-        columns = state_columns(self.layers, self.base.fingerprint)
-        return columns if corpus.columns >= set(columns.values()) else {}
+        """The columns of the states that the drafter needs, if the corpus holds them all and this run takes them."""
+        usable = self._has_states(corpus) and not self._objection(corpus)
+        return state_columns(self.layers, self.base.fingerprint) if usable else {}
+
+    def _has_states(self, corpus: Corpus) -> bool:
+        return corpus.columns >= set(state_columns(self.layers, self.base.fingerprint).values())
+
+    def _objection(self, corpus: Corpus) -> str:
+        """A run's own shards of version 1 were written under the settings that it still has."""
+        is_own = Path(corpus.options.data_path) in (self.folder.corpus, self.folder.traces)
+        return max((self.store.objection(found) for found in corpus.provenances if found or not is_own), default="")
 
     def _replayable(self, corpus: Corpus) -> Corpus:
         """The corpus that stage 1 reads: `corpus`, or as much of it as pays to store with its hidden states."""
-        config, base = self.plan.config, self.base
+        config, base, world, folder = self.plan.config, self.base, self.world, self.folder.traces
         if self.stored_columns(corpus) or config.replay_tokens == 0 or config.stage2_start_step == 0:
             return corpus
         length = min(max(config.seq_length, RECORDED_LENGTH), base.context_length)
-        stream = Stream(corpus, length, config.seed)
-        self.runner.check_lengths(length, 0)
-        if config.replay_tokens is None:
-
-            def rate() -> float:
-                seconds = seconds_for(lambda: self.runner.read([stream.row(0)], self.layers), self.world, 1)
-                return length * self.world.size / seconds
-
-            fits = partial(self.store.fits, layers=self.layers)
-            config = self.plan.resolve(replay_tokens=sizing.replay_tokens(self.plan, corpus.tokens, rate, fits))
-        if not config.replay_tokens:
+        stream = WholeChats(corpus, length, config.seed)
+        self.runner.check_lengths(max(length, corpus.longest_chat), 0)
+        tokens = self._replay_tokens(corpus, stream)
+        if not tokens:
             return corpus
+        self._drop_stale_states(corpus)
         # Equal shards that come to little more than what was first asked. An extension adds more of that size.
-        first = next(filter(None, self.plan.earlier("replay_tokens")), config.replay_tokens)
-        rows = -(-first // length)
-        each = -(-rows // -(-first // max(RECORDED_SHARD_TOKENS, length)))
+        first = next(filter(None, self.plan.earlier("replay_tokens")), tokens)
+        shards = -(-first // max(round(RECORDED_SHARD_TOKENS / corpus.distinct_share), length))
+        each = -(-first // (length * shards))
+
+        def row_of(shard: int) -> Row:
+            numbers = range(shard * each, min((shard + 1) * each, stream.rows_in_all))
+            return pack([piece for number in numbers for piece in stream.row(number)] or [Piece.blank()])
 
         def read(shard: int, missing: int) -> Trace:
-            own, following = (range(at * each, (at + 1) * each) for at in (shard, shard + self.world.size))
-            then = map(stream.row, following if (self.world.size + self.world.rank) * each * length < missing else ())
-            return self.runner.read([stream.row(number) for number in own], self.layers, then)
+            goes_on = (world.size + world.rank) * each * length < missing
+            return self.runner.read([row_of(shard)], self.layers, map(row_of, [shard + world.size] * goes_on))
 
-        self.store.fill("Reading the corpus", self.folder.traces, read, self.layers, config.replay_tokens)
-        return self._open(DataOptions(str(self.folder.traces)))
+        self.store.fill("Reading the corpus", folder, read, self.layers, tokens, -(-stream.rows_in_all // each))
+        return self._open(DataOptions(str(folder)))
 
-    def _check_room(self, tokens: int) -> None:
-        """For a --replay_tokens that was given. One that we choose fits, or is 0."""
-        gigabytes = self.store.size(tokens, self.layers) / 1e9
-        if not self.store.fits(tokens, self.layers):
-            raise UserError(
-                f"The hidden states of --replay_tokens={tokens} take {gigabytes:,.3g} GB, and --trace_gb allows "
-                f"{self.plan.config.trace_gb:g}. Lower the first or raise the second."
+    def _replay_tokens(self, corpus: Corpus, stream: WholeChats) -> int:
+        """Counted in whole chats, though only one copy of a shared prefix takes time and room."""
+        config, folder = self.plan.config, self.folder.traces
+
+        def rate() -> float:
+            self.runner.start()
+            start, pieces = time.perf_counter(), chain.from_iterable(map(stream.row, count()))
+            tokens_per_second = prefill_rate(self.runner, pieces, self.world) * self.world.size / corpus.distinct_share
+            self.plan.spend(time.perf_counter() - start)
+            return tokens_per_second
+
+        def fits(tokens: int) -> bool:
+            return self.store.fits(tokens * corpus.distinct_share, self.layers, folder)
+
+        if config.replay_tokens is None:
+            return (
+                self.plan.resolve(replay_tokens=sizing.replay_tokens(self.plan, corpus, rate, fits)).replay_tokens or 0
             )
-        free = self.world.from_leader(shutil.disk_usage(self.folder.path).free if self.world.leader else 0) / 1e9
-        if gigabytes > free:
+        if not fits(tokens := min(config.replay_tokens, corpus.tokens)):
             raise UserError(
-                f"The hidden states of --replay_tokens={tokens} take {gigabytes:,.3g} GB, and {self.folder.path} has "
-                f"{free:,.3g} free. Lower it, or put --ckpt_save_path on a larger disk."
+                f"The hidden states of --replay_tokens={config.replay_tokens} take "
+                f"{self.store.size(tokens * corpus.distinct_share, self.layers) / 1e9:,.3g} GB. --trace_gb allows "
+                f"{config.trace_gb:g}, and the disk of {self.folder.path} has room for "
+                f"{self.store.disk(folder) / 1e9:,.3g}. Lower the first, or make more room."
             )
+        return config.replay_tokens
+
+    def _drop_stale_states(self, corpus: Corpus) -> None:
+        """Shards of version 1 hold chats in pieces, each read without what came before it."""
+        reasons = set()
+        for path in self.folder.traces.glob("*.arrow") if self.world.leader else ():
+            with suppress(DamagedFile):  # which is written again in any case
+                provenance = Shard(path).identity.get("states")
+                if provenance is None and corpus.longest_chat:
+                    reasons.add("were stored without their prompts")
+                elif provenance and (objection := self.store.objection(provenance)):
+                    reasons.add(objection)
+                else:
+                    continue
+                path.unlink()
+        for reason in reasons:
+            log.info("The hidden states in %s %s, so they are computed again.", self.folder.traces, reason)
+        self.world.barrier()
 
     def _open(self, options: DataOptions) -> Corpus:
-        return Corpus(options, self.base.tokenizer, self.base.config.vocab_size, self.folder.index)
+        base = self.base
+        return Corpus(options, base.tokenizer, base.config.vocab_size, self.folder.index, base.context_length)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from data_fixtures import TOKENIZER, open_corpus
 
+from fms_fsdp.data.packing import pack
 from fms_fsdp.data.shards import Shard, is_intact, is_shard, read_shard, tokenizer_identity, write_shard
 from fms_fsdp.data.stream import Stream
 from fms_fsdp.errors import UserError
@@ -111,7 +112,11 @@ def test_a_damaged_index_is_built_again(tmp_path):
     def read():
         corpus = open_corpus(tmp_path / "data", validation_share=0.3)
         streams = [Stream(corpus, 4, 0, held_out=held_out) for held_out in (False, True)]
-        return corpus.fingerprint, corpus.columns, [s.row(i)["tokens"].tolist() for s in streams for i in range(10)]
+        return (
+            corpus.fingerprint,
+            corpus.columns,
+            [pack(s.row(i))["tokens"].tolist() for s in streams for i in range(10)],
+        )
 
     expected, rng = read(), np.random.default_rng(0)
     contents = {path: path.read_bytes() for path in (tmp_path / "index").iterdir() if path.suffix != ".lock"}

@@ -7,12 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from data_fixtures import END, TOKENIZER, VOCAB_SIZE, byte_tokenizer, open_corpus, write_foreign
 
 from fms_fsdp.data.order import Mixture, keyed, permute
+from fms_fsdp.data.packing import pack
 from fms_fsdp.data.shards import read_shard, tokenizer_identity, write_shard
 from fms_fsdp.data.stream import DummyStream, Stream
 from fms_fsdp.errors import UserError
+from fms_fsdp.stored_traces import known_states
 
 IDENTITY = tokenizer_identity(TOKENIZER)
 
@@ -29,7 +32,7 @@ def ours(folder, documents):
 
 
 def epoch(stream, number=0):
-    return [stream.row(number * stream.rows_per_epoch + i) for i in range(stream.rows_per_epoch)]
+    return [pack(stream.row(number * stream.rows_per_epoch + i)) for i in range(stream.rows_per_epoch)]
 
 
 def token_set(stream):
@@ -87,12 +90,14 @@ def test_an_epoch_is_the_corpus_cut_into_rows(tmp_path, seed):
     documents = numbered([rng.choice([0, 1, 1, 2, 5, 40]) for _ in range(rng.randint(1, 20))] + [1])
     for shard in range(3):
         parts = [np.array(tokens, int) for tokens in documents[shard * 7 : shard * 7 + 7]]
-        made = [{"tokens": t, "mask": t % 3 > 0, "state": np.stack([t, 2 * t], 1).astype(np.int16)} for t in parts]
+        made = [{"tokens": t, "state": np.stack([t, 2 * t], 1).astype(np.int16)} for t in parts]
         write_shard(tmp_path / f"data/{shard}.arrow", made, IDENTITY)
     corpus, length = open_corpus(tmp_path / "data"), rng.choice([1, 3, 16, 200])
     ring, starts = sum(documents, []), {tokens[0] for tokens in documents if tokens}  # noqa: RUF017
     assert corpus.tokens == len(ring) and corpus.columns == {"state"}
-    stream = Stream(corpus, length, seed, ["state"])
+    stream = Stream(corpus, length, seed, {0: "state"})
+    states = known_states([stream.row(0)])[0].view(torch.int16)
+    assert states[0, :, 1].tolist() == (2 * pack(stream.row(0))["tokens"]).tolist()
     for number in 0, 1, 10**9:
         rows = epoch(stream, number)
         counts = Counter(token for row in rows for token in row["tokens"].tolist())
@@ -101,7 +106,7 @@ def test_an_epoch_is_the_corpus_cut_into_rows(tmp_path, seed):
             tokens = row["tokens"]
             assert tokens.tolist() == [ring[(ring.index(tokens[0]) + k) % len(ring)] for k in range(length)]
             assert np.diff(row["documents"]).tolist() == [token in starts for token in tokens[1:]]
-            assert np.array_equal(row["mask"], tokens % 3 > 0) and np.array_equal(row["state"][:, 1], 2 * tokens)
+            assert row["mask"].all()
             assert (tokens.dtype, row["mask"].dtype, row["documents"].dtype) == (np.int64, bool, np.int32)
 
 
@@ -110,7 +115,7 @@ def test_a_resumed_stream_goes_on_where_it_was_and_seeds_and_epochs_shuffle(tmp_
 
     def firsts(seed, numbers):
         stream = Stream(open_corpus(folder), 8, seed)
-        return [stream.row(i)["tokens"][0] for i in numbers]
+        return [stream.row(i)[0].tokens[0] for i in numbers]
 
     whole = firsts(0, range(100))
     assert firsts(0, range(30, 100)) == whole[30:]
@@ -121,7 +126,7 @@ def test_weights_are_shares_of_tokens_and_no_row_comes_twice_in_an_epoch(tmp_pat
     ours(tmp_path / "data/short", numbered([2] * 100))
     ours(tmp_path / "data/long", numbered([200] * 2, first=500))
     stream = Stream(open_corpus(tmp_path / "data", datasets=("short", "long"), weights=(7, 3)), 4, 0)
-    assert np.mean([stream.row(i)["tokens"] < 500 for i in range(500)]) == pytest.approx(0.7, abs=0.005)
+    assert np.mean([pack(stream.row(i))["tokens"] < 500 for i in range(500)]) == pytest.approx(0.7, abs=0.005)
     assert len({tuple(row["tokens"]) for row in epoch(stream)}) == stream.rows_per_epoch >= 50 / 0.7
     assert open_corpus(tmp_path / "data", datasets=("short", "long")).weights == pytest.approx((1 / 3, 2 / 3))
 
@@ -140,7 +145,7 @@ def test_foreign_shards_get_delimiters_and_survive_empty_and_one_token_documents
 
 def test_line_tokens_frame_each_row(tmp_path):
     write_foreign(tmp_path / "data/a.arrow", [[10, 11, 12]], column="ids")
-    row = Stream(open_corpus(tmp_path / "data", bol_token=5, eol_token=6), 6, 0).row(0)
+    row = pack(Stream(open_corpus(tmp_path / "data", bol_token=5, eol_token=6), 6, 0).row(0))
     assert row["tokens"].tolist() == [5, 10, 11, 12, END, 6] and row["mask"].tolist() == [0, 1, 1, 1, 1, 0]
 
 
@@ -180,8 +185,8 @@ def test_prompts_end_where_an_answer_starts(tmp_path):
     long = {"tokens": np.arange(1502) % 900, "mask": np.arange(1502) >= 1500}
     write_shard(tmp_path / "data/a.arrow", [chat, long], IDENTITY)
     stream = Stream(open_corpus(tmp_path / "data"), 8, 0)
-    prompts = [tuple(stream.prompt(i, 2)) for i in range(4)]
-    assert set(prompts[:2]) == {(10, 11, 12), tuple(long["tokens"][476:1500])}
+    prompts = [tuple(stream.prompt(i, 2).tokens) for i in range(4)]
+    assert set(prompts[:2]) == {(10, 11, 12), tuple(long["tokens"][:1500])}
     assert (10, 11, 12, 13, 14, 15) in prompts[2:]
 
 
@@ -189,7 +194,7 @@ def test_prompts_of_plain_text_lie_within_a_document(tmp_path):
     documents = numbered([1, 3, 50])
     write_foreign(tmp_path / "data/a.arrow", documents)
     stream = Stream(open_corpus(tmp_path / "data"), 8, 0)
-    prompts = {tuple(stream.prompt(i, 4)) for i in range(60)}
+    prompts = {tuple(stream.prompt(i, 4).tokens) for i in range(60)}
     assert len(prompts) > 10 and prompts <= {(10,), (11, 12, 13), *(tuple(documents[2][k : k + 4]) for k in range(47))}
 
 
@@ -202,13 +207,13 @@ def test_no_prompt_is_longer_than_the_stream_says(tmp_path, seed):
     write_foreign(tmp_path / "data/b.arrow", [[5] * size for size in sizes[:2]])
     stream = Stream(open_corpus(tmp_path / "data"), 8, 0)
     for length in 1, 16, 2000:
-        longest = max(len(stream.prompt(i, length)) for i in range(14))
+        longest = max(len(stream.prompt(i, length).tokens) for i in range(14))
         assert longest <= stream.longest_prompt(length) <= longest + 1
 
 
 def test_the_dummy_stream_counts():
     stream = DummyStream(10, 4, 0)
-    assert stream.row(2)["tokens"].tolist() == [8, 9, 0, 1] and stream.prompt(1, 3) == [3, 4, 5]
+    assert stream.row(2)[0].tokens.tolist() == [8, 9, 0, 1] and stream.prompt(1, 3).tokens.tolist() == [3, 4, 5]
     assert stream.longest_prompt(3) == 3
 
 

@@ -5,11 +5,10 @@ from itertools import pairwise
 import torch
 
 
-def _documents(boundaries, longest, *tensors):
+def _documents(boundaries, longest, heads, *tensors):
     """Each document's span, with its [heads, tokens, width] of each tensor."""
     assert boundaries.dtype == torch.int32 and tensors[0].dtype in (torch.float16, torch.bfloat16)
     assert all(tensor.dtype == tensors[0].dtype and tensor.stride(-1) == 1 for tensor in tensors)
-    heads = tensors[0].shape[1]
     for start, stop in pairwise(torch._C.TensorBase.tolist(boundaries)):
         assert stop - start <= longest
         parts = (tensor[start:stop].float().repeat_interleave(heads // tensor.shape[1], 1) for tensor in tensors)
@@ -17,24 +16,33 @@ def _documents(boundaries, longest, *tensors):
 
 
 def _scores(query, key, scale, window):
-    distance = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
+    """As in the kernel, the queries are those of the last keys."""
+    distance = torch.arange(key.shape[1])[-query.shape[1] :, None] - torch.arange(key.shape[1])
     hidden = (distance < 0) | (distance > window if window is not None and window >= 0 else False)
     return (query @ key.mT * scale).masked_fill(hidden, -torch.inf)
 
 
-def forward(query, key, value, boundaries, _, longest, *rest, scale, window_size_left=None, **ignored):
+def forward(
+    query, key, value, of_queries, of_keys, most_queries, most_keys, *rest, scale, window_size_left=None, **ignored
+):
     outputs, log_sums = [], []
-    for _, q, k, v in _documents(boundaries, longest, query, key, value):
+    keys = _documents(of_keys, most_keys, query.shape[1], key, value)
+    for (_, q), (_, k, v) in zip(_documents(of_queries, most_queries, query.shape[1], query), keys, strict=True):
         scores = _scores(q, k, scale, window_size_left)
         outputs.append((scores.softmax(-1) @ v).transpose(0, 1))
         log_sums.append(scores.logsumexp(-1))
     return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, dim=1), *(query.new_empty(0) for _ in range(3))
 
 
-def backward(gradient, query, key, value, output, log_sum, boundaries, _, longest, *rest, scale, **options):
+def backward(
+    gradient, query, key, value, output, log_sum, of_queries, of_keys, most_queries, most_keys, *rest, scale, **options
+):
     """Like the kernel, it takes `output` and `log_sum` on trust."""
     parts = []
-    for span, g, q, k, v, o in _documents(boundaries, longest, gradient, query, key, value, output):
+    queries = _documents(of_queries, most_queries, query.shape[1], gradient, query, output)
+    for (span, g, q, o), (_, k, v) in zip(
+        queries, _documents(of_keys, most_keys, query.shape[1], key, value), strict=True
+    ):
         weights = (_scores(q, k, scale, options.get("window_size_left")) - log_sum[:, span, None]).exp()
         of_scores = weights * (g @ v.mT - (g * o).sum(-1, keepdim=True)) * scale
         parts.append((of_scores @ k, of_scores.mT @ q, weights.mT @ g))

@@ -14,12 +14,14 @@ from tiny import tiny_base, tiny_model, tiny_tokenizer
 
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.model import Layout
+from fms_fsdp.base.trace import Trace
 from fms_fsdp.mesh import World, join_world
 from speculator.drafters import FAMILIES
-from speculator.drafters.attention import attend, visible_from
+from speculator.drafters.attention import Visibility, attend
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Entries
 from speculator.training.start import Start
+from speculator.training.trace_sources import Part
 
 
 def built(variant, world, existing=None):
@@ -30,7 +32,8 @@ def built(variant, world, existing=None):
 
     def source(numbers, stopwatch):
         tokens = random_tokens(len(numbers), 64, seed=numbers.start)
-        return [(base.read(tokens, torch.zeros_like(tokens), tokens >= 0, start.taps), [])]
+        trace = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, start.taps)
+        return [Part(trace, [], lambda: trace)]
 
     corpus = SimpleNamespace(token_counts=lambda: random_tokens(base.config.vocab_size).numpy())
     return base, start.build(base, corpus, source, SimpleNamespace(seed=0, seq_length=64, batch_size=2), world)
@@ -126,7 +129,9 @@ def flash_errors():
         inputs = [x.detach().to(world.device, torch.bfloat16).requires_grad_() for x in exact]
         positions = torch.arange(24, device=world.device).expand(2, -1)
         with patch("speculator.drafters.attention._masked", side_effect=AssertionError("flash was not taken")):
-            ours = attend(*inputs, visible_from(positions, documents), window=5, causal=True)
+            ours = attend(
+                *inputs, Visibility(Trace(documents, documents, documents >= 0, {}), positions), window=5, causal=True
+            )
     pairs = zip(*([y, *torch.autograd.grad(y.square().sum(), x)] for y, x in ((ours, inputs), (expected, exact))))
     return [float((a.detach().cpu() - b.detach()).std() / b.detach().std()) for a, b in pairs]
 

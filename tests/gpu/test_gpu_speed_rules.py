@@ -17,6 +17,7 @@ from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.huggingface import TransformersModel
 from fms_fsdp.base.model import Layout
 from fms_fsdp.base.trace import FINAL
+from fms_fsdp.data.packing import Piece
 from fms_fsdp.mesh import World, pick_device
 from fms_fsdp.metrics import Stopwatch
 from fms_fsdp.options import parse
@@ -29,7 +30,7 @@ from speculator.training.drafter_flags import new_shape
 from speculator.training.recipes import with_defaults
 from speculator.training.runner import LocalRunner
 from speculator.training.start import Start
-from speculator.training.trace_sources import Reading, step_parts
+from speculator.training.trace_sources import Passes, Reading, step_parts
 from speculator.training.trainer import Trainer
 
 FAMILIES = "mlp", "eagle3", "dflash", "llama"
@@ -38,7 +39,7 @@ FAMILIES = "mlp", "eagle3", "dflash", "llama"
 class PackedStream:
     def row(self, number):
         tokens = np.random.default_rng(number).integers(2, VOCAB_SIZE, 40)
-        return {"tokens": tokens, "documents": np.arange(40) // (7 + number % 5), "mask": tokens > 0}
+        return [Piece(part, part > 0) for part in np.split(tokens, range(7 + number % 5, 40, 7 + number % 5))]
 
 
 def gpu_base(architecture="llama", dtype=torch.bfloat16, **changes):
@@ -56,7 +57,7 @@ def new_drafter(base, family):
     flags = {"model_path": "tiny", "drafter": family, "speculator_width": 32, "seq_length": 32, "batch_size": 2}
     config = with_defaults(parse(TrainConfig, {**flags, "global_batch_size": 4}), "cuda", 1, 1)
     start = Start(family, new_shape(base.config, config))
-    source = Reading(PackedStream(), LocalRunner(lambda: base), (FINAL, *start.taps), 0)
+    source = Reading(PackedStream(), LocalRunner(lambda: base), Passes(base.layout.world, 40, (FINAL, *start.taps)), 0)
     return start.build(base, None, source, config, base.layout.world), source, config
 
 
@@ -123,13 +124,15 @@ def test_512_tokens_take_few_waits_and_few_attention_shapes():
 
 
 def losses_with_a_faulty_kernel(fault):
-    attend, said = flash.PackedRows.attend, fallbacks()
+    attend, said = flash.Sequences.attend, fallbacks()
     faults = {
         "none": attend,
         "fails": lambda *_: 1 / 0,
-        "ignores documents": lambda rows, *rest: attend(flash.PackedRows(rows.documents * 0, rows.device), *rest),
+        "ignores documents": lambda _, query, key, *rest: attend(
+            flash.Sequences.of([len(query)], [len(key)], key.device), query, key, *rest
+        ),
     }
-    with patch.object(flash.PackedRows, "attend", faults[fault]):
+    with patch.object(flash.Sequences, "attend", faults[fault]):
         base = gpu_base()
         drafter, source, config = new_drafter(base, "eagle3")
         world, trainer = base.layout.world, Trainer(drafter, base.head, config, base.layout.world)

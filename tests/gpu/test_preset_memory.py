@@ -23,7 +23,8 @@ from fms_fsdp.base.model import Layout
 from fms_fsdp.base.tensor_parallel import block_plan, split_block
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.dialogues import BATCH_SIZE
-from fms_fsdp.data.stream import LONGEST_PROMPT
+from fms_fsdp.data.packing import Piece
+from fms_fsdp.data.sampling import ASSUMED_PROMPT
 from fms_fsdp.mesh import World, pick_device
 from fms_fsdp.metrics import Stopwatch
 from fms_fsdp.options import parse
@@ -35,7 +36,7 @@ from speculator.training.drafter_flags import new_shape
 from speculator.training.estimate import ANSWERS, CHECKPOINT, CORPUS, RUNTIME_BYTES, STAGES
 from speculator.training.runner import LocalRunner
 from speculator.training.start import Start
-from speculator.training.trace_sources import Generating, Reading, step_parts
+from speculator.training.trace_sources import Generating, Passes, Reading, step_parts
 from speculator.training.trainer import Trainer
 
 LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
@@ -70,17 +71,21 @@ class OneRank(World):
 
 
 class Chats:
-    """Random documents. One prompt in eight is as long as a prompt can be, and no two start alike."""
+    """Random chats, with three tokens of prompt for each target.
+
+    One prompt in eight is as long as a prompt can be, and no two start alike.
+    """
 
     def __init__(self, length, longest):
         self.length, self.longest = length, longest
 
     def row(self, number):
-        tokens = np.random.default_rng(number).integers(1, 1000, self.length)
-        return {"tokens": tokens, "documents": np.arange(self.length) // 700, "mask": tokens > 0}
+        chats = np.random.default_rng(number).integers(1, 1000, (self.length // 256, 1024))
+        return [Piece(tokens, np.arange(1024) >= 767) for tokens in chats]
 
     def prompt(self, number, length):
-        return self.row(number)["tokens"][: self.longest // (1 + number % 8)].tolist()
+        tokens = self.row(number)[0].tokens[: self.longest // (1 + number % 8)]
+        return Piece(tokens, tokens < 0)
 
     def longest_prompt(self, length):
         return self.longest
@@ -111,7 +116,7 @@ def measure_phases(preset, ranks, folder):
         return result
 
     length = config.seq_length + config.n_speculator_heads + 1
-    chats, own = Chats(length, LONGEST_PROMPT), Chats(length, plans["no data"].longest_prompt)
+    chats, own = Chats(length, ASSUMED_PROMPT), Chats(length, plans["no data"].longest_prompt)
     answer = answerer(runner, base.context_length, config.answer_length, 0)
     requests = [
         Request([Turn([1] * 40, LONGEST_QUESTION), Turn([2] * 8, config.answer_length)], [row])
@@ -119,12 +124,12 @@ def measure_phases(preset, ranks, folder):
     ]
     # A batch takes all its memory at its first token, so these may end after a few.
     with patch.multiple(base, logits=lambda hidden: ending_at_once(base.head(hidden)), end_tokens=frozenset([0])):
-        measure(ANSWERS, lambda: answer([chats.prompt(row, 0) for row in range(BATCH_SIZE)], 0))
+        measure(ANSWERS, lambda: answer([chats.prompt(row, 0).tokens.tolist() for row in range(BATCH_SIZE)], 0))
         measure(CORPUS, lambda: runner.generate(requests, (), TOP_K))  # its states would outgrow --trace_gb
 
     start = Start(config.drafter, new_shape(base.config, config))
-    layers = tuple({FINAL, *start.taps})
-    reading = Reading(chats, runner, layers, 0)
+    passes = Passes(world, length, tuple({FINAL, *start.taps}), as_served=True)
+    reading = Reading(chats, runner, passes, 0)
     drafter = measure(START, lambda: start.build(base, None, reading, config, world))
     trainer = Trainer(drafter, base.head, config, world)
 
@@ -133,8 +138,8 @@ def measure_phases(preset, ranks, folder):
 
     step(reading)  # which makes the optimizer's state
     measure(STAGES[1], lambda: step(reading))
-    measure(STAGES[2], lambda: step(Generating(chats, runner, layers, config, base.context_length)))
-    measure(OWN_STAGE2, lambda: step(Generating(own, runner, layers, config, base.context_length)))
+    measure(STAGES[2], lambda: step(Generating(chats, runner, passes, config, base)))
+    measure(OWN_STAGE2, lambda: step(Generating(own, runner, passes, config, base)))
     measure(CHECKPOINT, lambda: len(trainer.replica.state()))
     return peaks, planned
 

@@ -60,19 +60,17 @@ def runner_of(model, server=None, **settings):
 
 @torch.no_grad()
 def assert_plain_states(model, trace, layers, tolerance=1e-4):
-    """Each document of the trace has the states of transformers' own pass over that document alone.
+    """Each chat of the trace has the states of transformers' own pass over that whole chat alone.
 
     Nothing is predicted from the last state, and generating never computes it.
     """
-    compared = 0
-    for row, ids in enumerate(trace.documents):
-        for own in (ids == document for document in ids[trace.mask[row]].unique()):
-            plain = load(model)[0](trace.tokens[row, own][None], output_hidden_states=True).hidden_states
-            for layer in FINAL, *layers:
-                ours = trace.states[layer][row].cpu()[own].float()
-                torch.testing.assert_close(ours[:-1], plain[layer][0, :-1], atol=tolerance, rtol=tolerance)
-            compared += 1
-    assert compared >= len(trace.tokens) > 0
+    chats = [span.slots for span in trace.spans() if trace.mask.flatten()[span.own.start : span.own.stop].any()]
+    for slots in chats:
+        plain = load(model)[0](trace.tokens.flatten()[None, slots], output_hidden_states=True).hidden_states
+        for layer in FINAL, *layers:
+            ours = trace.states[layer].flatten(0, 1).cpu()[slots].float()
+            torch.testing.assert_close(ours[:-1], plain[layer][0, :-1], atol=tolerance, rtol=tolerance)
+    assert len(chats) >= len(trace.tokens) > 0
 
 
 def stored_tokens(folder):
