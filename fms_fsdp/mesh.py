@@ -4,12 +4,10 @@ import os
 import re
 import socket
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -17,11 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fms_fsdp.backends import backend_of
+from fms_fsdp.backends.devices import pick_device
 from fms_fsdp.errors import UserError
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-DEVICE_FILES = Path("/dev")
 # The ranks wait on the host for each other's downloads and evaluations, which can take any time. A rank that has died
 # is noticed at once, by its closed connection. Collectives on the device keep torch's own limit.
 HOST_TIMEOUT = timedelta(days=7)
@@ -71,50 +70,6 @@ class World:
 
     def any(self, flag: bool) -> bool:
         return bool(self.sum(torch.tensor(int(flag))))
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    if name == "cpu":
-        return torch.device("cpu")
-    if reason := _why_no_cuda():
-        if name == "auto" and not _has_gpu():
-            return torch.device("cpu")
-        raise UserError(f"torch cannot use a GPU here: {reason} Or give --device=cpu, which is far slower.")
-    index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= torch.cuda.device_count():
-        raise UserError(
-            f"GPU {index} is needed, but torch sees {torch.cuda.device_count()}. Use fewer ranks, or --device=cpu."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-def _has_gpu() -> bool:
-    """Whether this process was given one, whatever torch makes of it."""
-    return any(DEVICE_FILES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-
-
-def _why_no_cuda() -> str:
-    with warnings.catch_warnings(record=True) as caught:  # a driver that is too old is only a warning
-        warnings.simplefilter("always")
-        if torch.cuda.is_available():
-            return ""
-    if not torch.version.cuda:
-        return f"{torch.__version__} is a CPU build. Run `TORCH_BUILD=cuda scripts/setup.sh`, or install a CUDA build."
-    said = f" ({str(caught[0].message).partition('. ')[0]})" if caught else ""
-    return (
-        f"its CUDA {torch.version.cuda} finds none{said}. If `nvidia-smi` shows an older CUDA version, update the "
-        "driver or install the torch that is built for that version."
-    )
-
-
-def fast_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively; emulated, it is a hundred times slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
 
 
 def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
@@ -176,8 +131,7 @@ def join_world(device_name: str = "auto") -> Iterator[World]:
         store = _fresh_keys(store, rank, size)
         if per_node < size and "GLOO_SOCKET_IFNAME" not in os.environ:
             _choose_interface(store, rank, size)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend_of(device).collectives, store=store, rank=rank, world_size=size)
     world = World(device, dist.get_rank(), size, per_node, control=host_group())
     try:
         yield world

@@ -26,7 +26,7 @@ from bench.race import race
 from bench.setting import RANDOM, Setting
 from bench.steps import eagle3_step, stages, step
 from bench.training import training
-from fms_fsdp.mesh import fast_dtype, pick_device
+from fms_fsdp.backends.devices import fast_dtype, pick_device
 from fms_fsdp.terminal import take_terminal
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 

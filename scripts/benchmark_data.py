@@ -16,7 +16,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +24,10 @@ import numpy as np
 import pyarrow as pa
 from transformers import AutoTokenizer
 
-from fms_fsdp.data.corpus import Corpus
-from fms_fsdp.data.data_options import DataOptions
-from fms_fsdp.data.packing import pack
-from fms_fsdp.data.stream import Stream
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.stream.corpus import Corpus
+from fms_fsdp.data.stream.packing import pack
+from fms_fsdp.data.stream.rows import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Weights that are unlike the sizes, and documents of unlike lengths, so that neither can pass for the other.
@@ -144,7 +143,7 @@ def time_prepare(tokenizer: Any, rows: Any, checkout: str | None = None) -> floa
         sys.path.insert(0, checkout)
         for name in [name for name in sys.modules if name.startswith("fms_fsdp")]:
             del sys.modules[name]
-    module = "preparation" if find_spec("fms_fsdp.data.preparation") else "prepare"  # its name in the first release
+    module = "prepare.preparation"
     prepare, world = import_module(f"fms_fsdp.data.{module}").prepare, import_module("fms_fsdp.mesh").World()
 
     def answer(prompts: list[list[int]], first: int) -> list[list[int]]:

@@ -40,12 +40,12 @@ def ours(options: argparse.Namespace, folder: Path) -> Step:
     """Also leaves the drafter and its inputs in `folder`, for the package."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    from fms_fsdp.base.description import Head
+    from fms_fsdp.base.models.description import Head
     from fms_fsdp.base.trace import FINAL, Trace
     from speculator.drafters.eagle3 import Eagle3
     from speculator.drafters.stored import Speculator
     from speculator.export import export
-    from speculator.training.objective import Objective, ObjectiveOptions
+    from speculator.training.objective.alignment import Objective, ObjectiveOptions
 
     torch.manual_seed(0)
     # Only its tables are used, so its layers are as small as they can be.

@@ -11,10 +11,10 @@ from typing import Any
 import fire
 import torch
 
-from fms_fsdp.base.base_options import BaseOptions
 from fms_fsdp.base.generation import Request, Turn, generate
-from fms_fsdp.base.loading import load_base
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.loading.load import load_base
+from fms_fsdp.base.loading.options import BaseOptions
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.prompts import read_prompts
 from fms_fsdp.mesh import World

@@ -11,10 +11,11 @@ from statistics import median
 import torch
 from torch import nn
 
+from fms_fsdp.backends.devices import pick_device
+from fms_fsdp.backends.timing import now
 from fms_fsdp.checkpoint.keeper import Checkpoints
-from fms_fsdp.mesh import World, pick_device
-from fms_fsdp.metrics import now
-from fms_fsdp.replica import Replica, ReplicaOptions
+from fms_fsdp.mesh import World
+from fms_fsdp.optim.replica import Replica, ReplicaOptions
 
 REPEATS = 5
 

@@ -13,7 +13,7 @@ import fire
 import speculator
 from bench.scoring import acceptance, answers, ours, predicted_chain, race
 from bench.setting import Setting
-from fms_fsdp.mesh import pick_device
+from fms_fsdp.backends.devices import pick_device
 from fms_fsdp.metrics import read_metrics
 from fms_fsdp.terminal import take_terminal
 from speculator.decoding.costs import measure_costs

@@ -2,7 +2,7 @@
 # Run a command beside a one-node Slurm cluster on loopback, which lives only as long as the command.
 # Needs root, and Debian's slurm-wlm and munge. It touches no Slurm or munge that is already set up.
 #
-#   scripts/local_slurm.sh pytest tests/cluster/test_slurm.py
+#   scripts/local_slurm.sh pytest tests/scripts/test_slurm.py
 #   scripts/local_slurm.sh bash
 
 set -euo pipefail

@@ -4,7 +4,7 @@ import inspect
 
 from fms_fsdp.options import explain, fields
 from speculator.cli import COMMANDS
-from speculator.settings.model_settings import ModelSettings
+from speculator.settings.model import ModelSettings
 
 INTRODUCTION = """# Options
 

@@ -12,7 +12,7 @@ from fms_fsdp.metrics import read_metrics
 from fms_fsdp.options import parse
 from speculator.cli import read_flags
 from speculator.commands.plan import estimate_for
-from speculator.settings.train_settings import PlanConfig
+from speculator.settings.train import PlanConfig
 
 BRIEF = {
     "use_dummy_dataset": "true",

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
-sys.path += [str(TESTS), str(TESTS / "cluster")]
+sys.path += [str(TESTS), str(TESTS / "support")]
 
 import forked  # noqa: E402
 import runs  # noqa: E402

@@ -15,7 +15,7 @@ from typing import Any
 import httpx2
 
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.data.shards import read_shard
+from fms_fsdp.data.stream.shards import read_shard
 from fms_fsdp.mesh import join_world
 from fms_fsdp.options import parse
 from fms_fsdp.terminal import take_terminal
@@ -23,11 +23,11 @@ from speculator.cli import read_flags
 from speculator.commands.opening import describe_base, open_base
 from speculator.commands.runners import choose_runner, open_server
 from speculator.server.connection import root_url
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
-from speculator.training.run_plan import Plan
+from speculator.training.plan.run_plan import Plan
 from speculator.training.start import choose_start
-from speculator.training.training_data import TrainingData
+from speculator.training.traces.training_data import TrainingData
 
 Call = tuple[str, dict[str, Any]]  # a path and a body
 

@@ -16,7 +16,7 @@ if [ "$build" != cpu ] && [ "$build" != cuda ]; then
     echo "TORCH_BUILD is '$build'. Set it to cpu or cuda, or unset it." >&2
     exit 2
 fi
-sources=$(cksum pyproject.toml fms_fsdp/cpu/*.[ch] | cksum | cut -d' ' -f1)
+sources=$(cksum pyproject.toml fms_fsdp/backends/x86/*.[ch] | cksum | cut -d' ' -f1)
 stamp=".venv/installed-$sources-$build-$extras"
 [ -e "$stamp" ] && exit 0
 

@@ -7,26 +7,27 @@ from typing import Any
 
 from torch import Tensor
 
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.backends.devices import pick_device
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.module_outputs import capture as capture_modules
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.errors import UserError
 from fms_fsdp.isolation import Turns, torch_defaults
-from fms_fsdp.mesh import World, join_world, pick_device
+from fms_fsdp.mesh import World, join_world
 from fms_fsdp.options import parse, read_values, subset
 from fms_fsdp.signals import Stopped
 from speculator.commands.opening import open_base, open_speculator
 from speculator.commands.train import train as run_training
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import Strategy
+from speculator.decoding.hook import GenerateHook
 from speculator.decoding.model_sampling import sampling_for
 from speculator.evaluation.measure import evaluate
-from speculator.hook import GenerateHook
-from speculator.settings.decode_settings import DecodeSettings
-from speculator.settings.model_settings import ModelSettings
-from speculator.settings.train_settings import PRESETS, TrainConfig
+from speculator.settings.decode import DecodeSettings
+from speculator.settings.model import ModelSettings
+from speculator.settings.train import PRESETS, TrainConfig
 from speculator.settings.unused import without_unused
-from speculator.training.resume import with_forgotten
+from speculator.training.plan.resume import with_forgotten
 
 __all__ = ["Decoder", "Stopped", "UserError", "capture", "custom_generate", "load", "train"]
 PathLike = str | os.PathLike[str]

@@ -16,14 +16,14 @@ from fire.decorators import SetParseFn
 from fms_fsdp.errors import UserError, suggest
 from fms_fsdp.options import fields, help_text, read_values
 from fms_fsdp.terminal import take_terminal
-from speculator.settings.bench_settings import BenchConfig
-from speculator.settings.decode_settings import EvaluateConfig, GenerateConfig
-from speculator.settings.export_settings import ExportConfig
-from speculator.settings.inspect_settings import CaptureConfig, ReportConfig
-from speculator.settings.prepare_settings import PrepareConfig
-from speculator.settings.train_settings import PRESETS, PlanConfig, TrainConfig
+from speculator.settings.bench import BenchConfig
+from speculator.settings.decode import EvaluateConfig, GenerateConfig
+from speculator.settings.export import ExportConfig
+from speculator.settings.inspect import CaptureConfig, ReportConfig
+from speculator.settings.prepare import PrepareConfig
+from speculator.settings.train import PRESETS, PlanConfig, TrainConfig
 from speculator.settings.unused import without_unused
-from speculator.settings.vllm_settings import VllmConfig
+from speculator.settings.vllm import VllmConfig
 
 COMMANDS: dict[str, Any] = {
     "train": TrainConfig,
@@ -109,7 +109,7 @@ def _run(name: str, values: dict[str, Any], arguments: list[str]) -> None:
     from speculator.commands.launch import follow_launcher, launch
 
     if name == "train":
-        values = import_module("speculator.training.resume").with_forgotten(values)
+        values = import_module("speculator.training.plan.resume").with_forgotten(values)
     config = COMMANDS[name](**values)
     try:
         if name not in ("plan", "vllm") and getattr(config, "nproc", 1) > 1 and "LOCAL_RANK" not in os.environ:

@@ -5,30 +5,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import save_tiny
+from tiny import SMALL_RUN, save_tiny
 
 from speculator.cli import main
 from speculator.evaluation.html_report import write_report
-
-SMALL_RUN = {
-    "num_steps": 12,
-    "stage2_start_step": 8,
-    "seq_length": 32,
-    "speculator_width": 32,
-    "answer_length": 24,
-    "corpus_tokens": 800,
-    "stage2_batch_size": 4,
-    "stage2_prompt_length": 6,
-    "stage2_seq_length": 10,
-    "optimizer": "muon",
-    "learning_rate": 3e-3,
-    "report_interval": 1,
-    "checkpoint_interval": 3,
-    "smoke_test": "none",
-    "evaluate": False,
-    "device": "cpu",
-}
-
 
 # These files take longest. They start first, so that no worker is left with one at the end.
 LONGEST = "test_real_model", "test_commands_on_gpu", "test_faults", "test_training", "test_many_ranks"

@@ -5,11 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from conftest import SMALL_RUN
+from tiny import SMALL_RUN
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = "fms_fsdp", "speculator"
@@ -32,11 +31,6 @@ def test_imports_run_one_way():
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph)  # raises on a cycle
     below = [name for name in graph if name.startswith("fms_fsdp")]
     assert not [(name, used) for name in below for used in graph[name] if used.startswith("speculator")]
-
-
-def test_the_name_of_a_source_file_occurs_once():
-    names = Counter(path.name for package in PACKAGES for path in (ROOT / package).rglob("[!_]*.py"))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_options_page_is_what_the_settings_say():

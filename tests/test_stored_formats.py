@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import speculator
-from fms_fsdp.data import stream
+from fms_fsdp.data.stream import rows as stream
 from speculator.cli import main
 from speculator.decoding import frozen_drafter
 

@@ -10,13 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.footprint import PREFILL_TOKENS, generation_budget
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.backends.devices import free_memory, is_out_of_memory, upload
+from fms_fsdp.base.models.cache import KVCache
+from fms_fsdp.base.models.footprint import PREFILL_TOKENS, generation_budget
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.prefill import load_prefixes
 from fms_fsdp.base.requests import Request, RequestTable, Turn
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.devices import free_memory, is_out_of_memory, upload
 
 __all__ = ["Request", "Turn", "generate", "largest"]
 log = logging.getLogger(__name__)

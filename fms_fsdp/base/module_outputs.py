@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.models.interface import BaseModel
+from fms_fsdp.base.parallel.tensor_parallel import joined, share
 from fms_fsdp.base.taps import Tap, tapping
-from fms_fsdp.base.tensor_parallel import joined, share
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.errors import UserError, suggest
 

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.footprint import PREFIX_CACHE_BYTES, SLICE_TOKENS
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.backends.devices import upload
+from fms_fsdp.base.models.cache import KVCache
+from fms_fsdp.base.models.footprint import PREFIX_CACHE_BYTES, SLICE_TOKENS
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL, positions_in_documents
-from fms_fsdp.devices import upload
 
 States = dict[int, Tensor]  # layer -> [tokens, width]
 

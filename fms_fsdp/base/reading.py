@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.footprint import SLICE_TOKENS
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.backends.devices import upload
+from fms_fsdp.base.models.footprint import SLICE_TOKENS
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.prefill import States, load_prefixes, prefill
 from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace, document_ends
-from fms_fsdp.devices import upload
 
 
 @torch.no_grad()

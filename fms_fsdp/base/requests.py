@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fms_fsdp.devices import upload
+from fms_fsdp.backends.devices import upload
 
 SAMPLED = -1
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fms_fsdp.devices import upload
+from fms_fsdp.backends.devices import upload
 
 # Layer `k` means the input of block `k`, as in transformers' `hidden_states[k]`. FINAL is what the head reads.
 FINAL = -1

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from fms_fsdp.backends import backend_of
 from fms_fsdp.checkpoint.format import is_checkpoint_file, newest_first, seal, step_of, write_part
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import partial_path, publish, remove_folder, remove_partials
@@ -37,7 +38,9 @@ class CheckpointWriter:
         ]
         for name in mine:
             if name not in self.copies:  # kept, since fresh pages cost more than the copy
-                self.copies[name] = torch.empty_like(tensors[name], device="cpu", pin_memory=tensors[name].is_cuda)
+                self.copies[name] = torch.empty_like(
+                    tensors[name], device="cpu", pin_memory=backend_of(tensors[name].device).has_own_memory
+                )
             self.copies[name].copy_(tensors[name].detach())
         self.pending = self.thread.submit(self._write, step, {name: self.copies[name] for name in mine}, state)
 

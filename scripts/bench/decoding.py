@@ -12,16 +12,16 @@ from bench.llama_cpp import llama_cpp
 from bench.plain import continue_texts
 from bench.scoring import NEW_TOKENS, Decoder, ours, race
 from bench.setting import Setting
-from fms_fsdp.base.model import BaseModel
-from fms_fsdp.cpu.recording import Recording
-from fms_fsdp.metrics import now, seconds_for
+from fms_fsdp.backends.timing import now, seconds_for
+from fms_fsdp.backends.x86.recording import Recording
+from fms_fsdp.base.models.interface import BaseModel
 from speculator.decoding.costs import measure_costs
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
 from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.evaluation.measure import evaluate
 from speculator.storage.locate import find_speculator
-from speculator.training.drafter_flags import new_shape
+from speculator.training.plan.drafter_flags import new_shape
 
 LOOKUP_TOKENS = 10
 PROMPT = list(range(100, 164))

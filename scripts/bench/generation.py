@@ -8,11 +8,11 @@ import numpy as np
 from bench.llama_cpp import llama_cpp
 from bench.plain import run_requests, two_turns
 from bench.setting import Setting
+from fms_fsdp.backends.timing import now, peak_flops
 from fms_fsdp.base.generation import Request, Turn, generate
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.metrics import now, peak_flops
-from speculator.training.corpus_prompts import TOP_K, CorpusPrompts
+from speculator.training.corpus.prompts import TOP_K, CorpusPrompts
 
 STOCK_BATCHES = {"cpu": (64, 128, 256), "cuda": (128, 256)}
 LLAMA_CPP_SLOTS = 32

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fms_fsdp.base.generation import Request
-from fms_fsdp.base.pretrained import find_end_tokens
+from fms_fsdp.base.loading.pretrained import find_end_tokens
 from speculator.drafters.mlp import MLP, MLPSettings
 
 DEPTH = 3

@@ -18,14 +18,14 @@ import torch
 import speculator
 from bench.scoring import answers, predicted_chain
 from bench.setting import Setting
+from fms_fsdp.backends.devices import fast_dtype
+from fms_fsdp.base.stored_traces import known_states, state_columns, text_of
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
-from fms_fsdp.data.corpus import Corpus
-from fms_fsdp.data.data_options import DataOptions
-from fms_fsdp.data.packing import pack
-from fms_fsdp.data.stream import Stream
-from fms_fsdp.mesh import fast_dtype
-from fms_fsdp.muon import orthogonalised
-from fms_fsdp.stored_traces import known_states, state_columns, text_of
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.stream.corpus import Corpus
+from fms_fsdp.data.stream.packing import pack
+from fms_fsdp.data.stream.rows import Stream
+from fms_fsdp.optim.muon import orthogonalised
 from speculator.drafters.draft_vocabulary import commonest_tokens
 from speculator.drafters.eagle3 import eagle3_taps
 from speculator.drafters.interface import Drafter

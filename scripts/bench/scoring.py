@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from fms_fsdp.backends.timing import now
 from fms_fsdp.base.generation import Request, Turn, generate
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import Trace
-from fms_fsdp.metrics import now
 from speculator.decoding.decoder import Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
 from speculator.drafters.interface import Drafter
 from speculator.evaluation.answers import WARM_UP_TOKENS
-from speculator.training.objective import Objective, ObjectiveOptions, align, chain_passes
+from speculator.training.objective.alignment import Objective, ObjectiveOptions, align, chain_passes
 
 NEW_TOKENS, BATCH = 128, 40
 Decoder = Callable[[list[int], Sampling], list[int]]

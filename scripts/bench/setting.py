@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from fms_fsdp.base.huggingface import TransformersModel
-from fms_fsdp.base.pretrained import load_model, load_tokenizer
+from fms_fsdp.backends.devices import fast_dtype
+from fms_fsdp.base.loading.pretrained import load_model, load_tokenizer
+from fms_fsdp.base.models.static import TransformersModel
 from fms_fsdp.data.prompts import Prompt, read_prompts
-from fms_fsdp.mesh import fast_dtype
 from fms_fsdp.options import parse
 from speculator.settings.resolved import Resolved
-from speculator.settings.train_settings import TrainConfig
-from speculator.training.recipes import with_defaults
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.recipes import with_defaults
 
 RANDOM = "random-8b"
 LLAMA_8B = {

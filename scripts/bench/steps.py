@@ -15,15 +15,15 @@ import torch
 
 from bench.plain import DEPTH, PlainRecipe
 from bench.setting import Setting
+from fms_fsdp.backends.timing import Stopwatch, peak_flops, seconds_for
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.stream import DummyStream
-from fms_fsdp.metrics import Stopwatch, peak_flops, seconds_for
+from fms_fsdp.data.stream.rows import DummyStream
 from speculator.drafters.mlp import MLP
 from speculator.settings.resolved import Resolved
-from speculator.training.drafter_flags import new_shape
+from speculator.training.plan.drafter_flags import new_shape
 from speculator.training.reporting import flops_per_target
-from speculator.training.runner import LocalRunner
-from speculator.training.trace_sources import Generating, Part, Passes, Reading, TraceSource, step_parts
+from speculator.training.traces.runner import LocalRunner
+from speculator.training.traces.sources import Generating, Part, Passes, Reading, TraceSource, step_parts
 from speculator.training.trainer import Trainer
 
 RATE = 1e-4

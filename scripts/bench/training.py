@@ -14,11 +14,11 @@ import speculator
 from bench.plain import DEPTH, PlainRecipe, packed_rows, two_turns, write_corpus
 from bench.scoring import answers, predicted_chain
 from bench.setting import Setting
-from fms_fsdp.schedule import rate_factor
+from fms_fsdp.optim.schedule import rate_factor
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import read_speculator
-from speculator.training.corpus_prompts import TOP_K, CorpusPrompts
-from speculator.training.drafter_flags import new_shape
+from speculator.training.corpus.prompts import TOP_K, CorpusPrompts
+from speculator.training.plan.drafter_flags import new_shape
 
 # The plain recipe generates and trains at like speeds, so this share gives it a little more than one epoch.
 CORPUS_SHARE, STAGE2_SHARE = 0.45, 0.1

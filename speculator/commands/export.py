@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-from fms_fsdp.base.base_options import BaseOptions
-from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.loading import load_description
-from fms_fsdp.base.model_names import canonical_name
-from fms_fsdp.base.pretrained import load_config
+from fms_fsdp.base.loading.load import load_description
+from fms_fsdp.base.loading.names import canonical_name
+from fms_fsdp.base.loading.options import BaseOptions
+from fms_fsdp.base.loading.pretrained import load_config
+from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_replaceable
 from fms_fsdp.mesh import World
@@ -19,7 +19,7 @@ from speculator.drafters.stored import Speculator
 from speculator.export import export as export_speculator
 from speculator.export import is_export
 from speculator.export.hub import check_repository, push
-from speculator.settings.export_settings import ExportConfig
+from speculator.settings.export import ExportConfig
 from speculator.storage.locate import base_name_of, check_fit, find_ours, find_speculator
 
 log = logging.getLogger(__name__)

@@ -5,14 +5,14 @@ import logging
 import torch
 from transformers import TextStreamer
 
+from fms_fsdp.backends.timing import now
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.mesh import join_world
-from fms_fsdp.metrics import now
 from speculator.commands.opening import open_speculator
 from speculator.decoding.decoder import decode, speculative_strategy
 from speculator.decoding.drafting import Strategy
 from speculator.decoding.model_sampling import left_out, left_out_sentence, sampling_for
-from speculator.settings.decode_settings import GenerateConfig
+from speculator.settings.decode import GenerateConfig
 
 log = logging.getLogger(__name__)
 

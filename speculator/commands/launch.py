@@ -9,14 +9,14 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import main as torchrun
 
-from fms_fsdp.base.base_options import BaseOptions
-from fms_fsdp.base.loading import check_layout
-from fms_fsdp.base.pretrained import load_config
+from fms_fsdp.base.loading.load import check_layout
+from fms_fsdp.base.loading.options import BaseOptions
+from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.errors import UserError
 from fms_fsdp.options import subset
 from fms_fsdp.signals import STOP_SIGNALS, Stopped, stop_with_parent
-from speculator.settings.train_settings import TrainConfig
-from speculator.training.recipes import fill, with_defaults
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.recipes import fill, with_defaults
 
 # For the step under way and a checkpoint, before torchrun kills ranks that were asked to stop.
 GRACE_SECONDS = 200

@@ -7,25 +7,25 @@ from typing import Any, TypeVar
 
 from transformers import GenerationConfig
 
-from fms_fsdp.base.base_options import BaseOptions
-from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.loading import load_base, load_description
-from fms_fsdp.base.model import BaseModel
-from fms_fsdp.base.model_files import ModelFiles
-from fms_fsdp.base.pretrained import explaining, find_end_tokens, load_config, load_tokenizer
-from fms_fsdp.data.chat_options import ChatOptions, chat_options, set_chat_options
-from fms_fsdp.data.template import Template
+from fms_fsdp.base.loading.files import ModelFiles
+from fms_fsdp.base.loading.load import load_base, load_description
+from fms_fsdp.base.loading.options import BaseOptions
+from fms_fsdp.base.loading.pretrained import explaining, find_end_tokens, load_config, load_tokenizer
+from fms_fsdp.base.models.description import BaseDescription
+from fms_fsdp.base.models.interface import BaseModel
+from fms_fsdp.data.chat.options import ChatOptions, chat_options, set_chat_options
+from fms_fsdp.data.chat.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.options import subset
 from speculator.drafters import FAMILIES
-from speculator.drafters.mtp import MTP
-from speculator.drafters.mtp_checkpoint import find_head
+from speculator.drafters.mtp.checkpoint import find_head
+from speculator.drafters.mtp.head import MTP
 from speculator.drafters.stored import Speculator
 from speculator.export.targets import warn_if_unservable
-from speculator.settings.decode_settings import DecodeSettings
-from speculator.settings.model_settings import ModelSettings
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.decode import DecodeSettings
+from speculator.settings.model import ModelSettings
+from speculator.settings.train import TrainConfig
 from speculator.storage.locate import base_name_of, check_fit, find_ours, find_speculator, shipped_speculator
 
 Settings = TypeVar("Settings", bound=ModelSettings)

@@ -2,16 +2,17 @@
 
 import torch
 
-from fms_fsdp.data.template import Template
-from fms_fsdp.devices import usable_memory
+from fms_fsdp.backends import backend_of
+from fms_fsdp.backends.devices import usable_memory
+from fms_fsdp.data.chat.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.commands.opening import check_base, open_tokenizer
-from speculator.settings.train_settings import PlanConfig
-from speculator.training.engine_choice import for_engine
-from speculator.training.estimate import Estimate
-from speculator.training.memory_check import shortage
-from speculator.training.recipes import with_answer_length
+from speculator.settings.train import PlanConfig
+from speculator.training.plan.engine_choice import for_engine
+from speculator.training.plan.estimate import Estimate
+from speculator.training.plan.memory_check import shortage
+from speculator.training.plan.recipes import with_answer_length
 
 # Of the GPUs that are planned for from a machine with none.
 GPUS_PER_NODE, GPU_BYTES = 8, 80e9
@@ -21,7 +22,7 @@ def plan(config: PlanConfig) -> None:
     config = for_engine(config)
     check_base(config)
     run = estimate_for(config)
-    settings, world, place = run.config, run.world, "GPU" if run.device.type == "cuda" else "CPU"
+    settings, world, place = run.config, run.world, backend_of(run.device).label
     memory = run.held() | run.phases() | {"peak": run.peak(), "usable": run.capacity}
     if settings.server:
         text_alone = Estimate(config, world, run.capacity)

@@ -5,25 +5,25 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from fms_fsdp.base.fingerprint import model_version
-from fms_fsdp.base.pretrained import load_config
-from fms_fsdp.data.chunks import preview
-from fms_fsdp.data.data_options import DataOptions
-from fms_fsdp.data.delimiters import Delimiters
-from fms_fsdp.data.dialogues import Answerer, Answering
-from fms_fsdp.data.encoding import Encoder
-from fms_fsdp.data.preparation import prepare as prepare_shards
-from fms_fsdp.data.preparation import source_records
-from fms_fsdp.data.summary import marked
-from fms_fsdp.data.template import Template
+from fms_fsdp.base.loading.fingerprint import model_version
+from fms_fsdp.base.loading.pretrained import load_config
+from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.prepare.chunks import preview
+from fms_fsdp.data.prepare.dialogues import Answerer, Answering
+from fms_fsdp.data.prepare.encoding import Encoder
+from fms_fsdp.data.prepare.preparation import prepare as prepare_shards
+from fms_fsdp.data.prepare.preparation import source_records
+from fms_fsdp.data.prepare.summary import marked
+from fms_fsdp.data.stream.delimiters import Delimiters
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World, join_world
 from speculator.commands.opening import describe_base, open_base, open_tokenizer
 from speculator.commands.runners import choose_runner, open_server
 from speculator.server.completions import Server
-from speculator.settings.prepare_settings import PrepareConfig
-from speculator.training.answerer import answerer
-from speculator.training.corpus_prompts import REASONING_FACTOR
+from speculator.settings.prepare import PrepareConfig
+from speculator.training.corpus.answerer import answerer
+from speculator.training.corpus.prompts import REASONING_FACTOR
 
 ANSWER_LENGTH = 512
 

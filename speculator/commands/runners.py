@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.model import BaseModel
-from fms_fsdp.base.pretrained import load_config
+from fms_fsdp.base.loading.pretrained import load_config
+from fms_fsdp.base.models.description import BaseDescription
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.commands.opening import open_tokenizer
@@ -13,10 +13,10 @@ from speculator.server.completions import Server
 from speculator.server.connection import Connection
 from speculator.server.extraction import ExtractingServerRunner
 from speculator.server.server_runner import TextServerRunner
-from speculator.settings.prepare_settings import PrepareConfig
-from speculator.settings.server_settings import ServerSettings
-from speculator.settings.train_settings import TrainConfig
-from speculator.training.runner import LocalRunner, Runner
+from speculator.settings.prepare import PrepareConfig
+from speculator.settings.server import ServerSettings
+from speculator.settings.train import TrainConfig
+from speculator.training.traces.runner import LocalRunner, Runner
 
 
 @contextmanager

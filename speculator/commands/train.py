@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.generation import generate
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.models.description import BaseDescription
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.requests import Request, Turn
 from fms_fsdp.base.trace import Trace
-from fms_fsdp.data.data_options import DataOptions
-from fms_fsdp.data.preparation import check_source
+from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.prepare.preparation import check_source
 from fms_fsdp.data.prompts import Prompt, read_prompts
-from fms_fsdp.data.template import Template
 from fms_fsdp.folders import keep_if_changed, write_json
 from fms_fsdp.mesh import DTYPES, World, join_world
 from fms_fsdp.options import subset
@@ -35,13 +35,13 @@ from speculator.evaluation.text_report import summary
 from speculator.export import export, is_export
 from speculator.export.engines import ENGINES
 from speculator.settings.resolved import Resolved
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
-from speculator.training.engine_choice import for_engine
-from speculator.training.memory_check import check_memory, needs_blocks
+from speculator.training.plan.engine_choice import for_engine
+from speculator.training.plan.memory_check import check_memory, needs_blocks
+from speculator.training.plan.run_plan import Plan
 from speculator.training.run import train_speculator
-from speculator.training.run_plan import Plan
-from speculator.training.runner import Runner
+from speculator.training.traces.runner import Runner
 
 log = logging.getLogger(__name__)
 SMOKE_PROMPTS = {"chat": "Give me three tips for making a good chicken soup.", "code": "def bubble_sort(items):\n"}

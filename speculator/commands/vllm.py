@@ -3,15 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from fms_fsdp.base.pretrained import load_config
+from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import World
 from speculator.commands.opening import describe_base
 from speculator.server.state_files import layer_id, serve_command
-from speculator.settings.vllm_settings import VllmConfig
-from speculator.training.drafter_flags import new_shape
-from speculator.training.engine_choice import for_engine
-from speculator.training.recipes import with_defaults
+from speculator.settings.vllm import VllmConfig
+from speculator.training.plan.drafter_flags import new_shape
+from speculator.training.plan.engine_choice import for_engine
+from speculator.training.plan.recipes import with_defaults
 from speculator.training.start import Start, choose_start
 
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.backends.timing import now
+from fms_fsdp.base.models.cache import KVCache
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.metrics import now
 from speculator.decoding.tree import Tree
 
 SIZES = {"cpu": (0, 3, 5, 7, 11, 17, 23), "cuda": (0, 15, 47)}

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.cache import KVCache
-from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.footprint import PREFILL_TOKENS
+from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.generation import largest, within_top_p
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.models.cache import KVCache
+from fms_fsdp.base.models.description import BaseDescription
+from fms_fsdp.base.models.footprint import PREFILL_TOKENS
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
 from speculator.decoding.costs import measure_costs, padded_size, run_tree
 from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy

@@ -10,17 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.graphs import CpuGraphs, CudaGraphs, Graphs
-from fms_fsdp.base.kernels import Linear, can_pack, packed_layers, packed_linear, rounded_linear, set_forwards
-from fms_fsdp.cpu import library
-from fms_fsdp.devices import upload
-from fms_fsdp.mesh import fast_dtype
+from fms_fsdp.backends.devices import fast_dtype, upload
+from fms_fsdp.backends.graphs import CpuGraphs, CudaGraphs, Graphs
+from fms_fsdp.backends.kernels import Linear, can_pack, packed_layers, packed_linear, rounded_linear, set_forwards
+from fms_fsdp.backends.x86 import library
+from fms_fsdp.base.models.description import BaseDescription
 from speculator.decoding.guesses import Beam, Steps, Stepwise
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, State
-from speculator.drafters.tables import Table
-from speculator.drafters.whitening import WhitenedLinear
+from speculator.drafters.layers.tables import Table
+from speculator.drafters.layers.whitening import WhitenedLinear
 
 # Steps that observe up to this many entries are captured. A GPU always observes so many, new or not, for one shape.
 OBSERVED = 16

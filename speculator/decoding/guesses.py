@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fms_fsdp.base.kernels import Linear
-from fms_fsdp.cpu.likeliest import likeliest
+from fms_fsdp.backends.kernels import Linear
+from fms_fsdp.backends.x86.likeliest import likeliest
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, State
 

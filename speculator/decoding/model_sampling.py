@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from fms_fsdp.base.model_files import ModelFiles
-from fms_fsdp.base.pretrained import explaining
+from fms_fsdp.base.loading.files import ModelFiles
+from fms_fsdp.base.loading.pretrained import explaining
 from fms_fsdp.folders import read_json
 from fms_fsdp.options import subset
 from speculator.decoding.decoder import Sampling
-from speculator.settings.decode_settings import DecodeSettings
+from speculator.settings.decode import DecodeSettings
 
 FOLLOWED = "temperature", "top_p", "top_k"
 # Each setting that changes the text, with the value at which it does nothing.

@@ -13,7 +13,7 @@ REGISTRY = {
     "eagle3": "speculator.drafters.eagle3:Eagle3",
     "dflash": "speculator.drafters.dflash:DFlash",
     "llama": "speculator.drafters.llama:Llama",
-    "mtp": "speculator.drafters.mtp:MTP",
+    "mtp": "speculator.drafters.mtp.head:MTP",
 }
 # Those that suit any model. An MTP head must come with the model.
 FROM_SCRATCH = [name for name in REGISTRY if name != "mtp"]

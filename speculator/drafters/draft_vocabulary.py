@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speculator.drafters.copying import regression
 from speculator.drafters.interface import Drafter
+from speculator.drafters.layers.copying import regression
 
 
 def commonest_tokens(counts: np.ndarray, size: int, known: Tensor | None = None) -> Tensor:

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.trace import Trace
-from fms_fsdp.devices import upload
 from fms_fsdp.errors import UserError
-from speculator.drafters.attention import Visibility, attend
-from speculator.drafters.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, Entries, State
-from speculator.drafters.tables import Table
-from speculator.drafters.transformer import (
+from speculator.drafters.layers.attention import Visibility, attend
+from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
+from speculator.drafters.layers.tables import Table
+from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
     Rotary,
@@ -27,7 +27,7 @@ from speculator.drafters.transformer import (
     sliding_shape,
     tapped_layers,
 )
-from speculator.drafters.whitening import CHUNK_ROWS, whitening
+from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
 
 # An induction head needs room to match two tokens. Every engine's attention kernels take this width.
 HEAD_WIDTH = 128

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fms_fsdp.base.description import BaseDescription
+from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import Trace
 from speculator.drafters.draft_cache import DraftCache
 

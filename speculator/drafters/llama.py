@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.trace import Trace
-from fms_fsdp.devices import upload
-from speculator.drafters.attention import Visibility, attend
-from speculator.drafters.copying import FITTED_TOKENS, can_copy, copy_what_followed, fetch_previous
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.heads import most_ranks
 from speculator.drafters.interface import Drafter, Entries, State
-from speculator.drafters.tables import Table
-from speculator.drafters.transformer import (
+from speculator.drafters.layers.attention import Visibility, attend
+from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, fetch_previous
+from speculator.drafters.layers.heads import most_ranks
+from speculator.drafters.layers.tables import Table
+from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
     Rotary,
@@ -26,7 +26,7 @@ from speculator.drafters.transformer import (
     initialize_linears,
     rounded_up,
 )
-from speculator.drafters.whitening import whitening
+from speculator.drafters.layers.whitening import whitening
 
 
 @dataclass(frozen=True, kw_only=True)

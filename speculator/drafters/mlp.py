@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, Entries, FamilySettings, FamilyShape, State
-from speculator.drafters.tables import LMHead, centred
-from speculator.drafters.whitening import CHUNK_ROWS, WhitenedLinear, whitening
+from speculator.drafters.layers.tables import LMHead, centred
+from speculator.drafters.layers.whitening import CHUNK_ROWS, WhitenedLinear, whitening
 
 EPS = 1e-6
 

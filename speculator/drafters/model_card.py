@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from fms_fsdp.base.model_names import split_revision
+from fms_fsdp.base.loading.names import split_revision
 
 FIGURES = {
     "chain_acceptance_length": "Tokens per pass, drafting one chain (what a serving engine sees)",

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fms_fsdp.backends.timing import now
 from fms_fsdp.base.generation import Request, Turn
-from fms_fsdp.base.huggingface import TransformersModel
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.models.interface import BaseModel
+from fms_fsdp.base.models.static import TransformersModel
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.metrics import now
 from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
 

@@ -20,7 +20,7 @@ from speculator.evaluation.charts import Lines, category_chart, training_chart
 from speculator.evaluation.stored_figures import read_evaluation, read_lines
 from speculator.evaluation.text_report import before_and_after, details, sentence
 from speculator.export import formats_for, serving_command
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from fms_fsdp.base.description import BaseDescription
 from fms_fsdp.base.generation import generate
-from fms_fsdp.base.model import BaseModel
+from fms_fsdp.base.models.description import BaseDescription
+from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.errors import UserError
 from fms_fsdp.terminal import Progress

@@ -8,10 +8,11 @@ from typing import Any
 
 from fms_fsdp.errors import UserError
 from speculator.drafters.stored import Speculator
-from speculator.export import mtp_format, sglang
-from speculator.export.formats import BY_NAME, serving_command
+from speculator.export.formats import mtp as mtp_format
+from speculator.export.formats import sglang
+from speculator.export.formats.vllm_options import vllm_command
+from speculator.export.registry import BY_NAME, serving_command
 from speculator.export.targets import RELEASES, gives_hidden_states
-from speculator.export.vllm_options import vllm_command
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from huggingface_hub.utils import validate_repo_id
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, checksum, read_json, recorded_checksums, write_json
 from speculator.drafters.model_card import IN_THIS_FOLDER
-from speculator.export.gguf_format import BASE_FILE
+from speculator.export.gguf.drafter import BASE_FILE
 from speculator.export.local_paths import card_without_local_paths, without_local_paths
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from torch import Tensor
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import read_json
 from speculator.drafters.interface import Drafter
-from speculator.export.gguf_file import read_file
+from speculator.export.gguf.file import read_file
 
 GGUF_FILE = "model.gguf"
 MOST_STEPS = 1024  # of layers or of depth; more is a damaged config

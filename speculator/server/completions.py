@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from fms_fsdp.base.generation import Turn
-from fms_fsdp.base.model_names import split_revision
+from fms_fsdp.base.loading.names import split_revision
 from speculator.server.connection import Connection, Refused, ServerError, Transient
 from speculator.server.state_files import take_states
 

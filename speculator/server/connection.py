@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import httpx2
 
 from fms_fsdp.errors import UserError
-from speculator.training.runner import RunnerError
+from speculator.training.traces.runner import RunnerError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fms_fsdp.base.description import BaseDescription
+from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.generation import Turn
+from fms_fsdp.base.models.description import BaseDescription
+from fms_fsdp.base.stored_traces import text_of
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.packing import Row
-from fms_fsdp.devices import upload
+from fms_fsdp.data.stream.packing import Row
 from fms_fsdp.mesh import World
-from fms_fsdp.stored_traces import text_of
 from speculator.server.completions import Server
 from speculator.server.connection import ServerError
 from speculator.server.prefetching import Prefetcher
 from speculator.server.server_runner import ServerRunner
 from speculator.server.state_files import layer_id, layers_named_by, serve_command
-from speculator.settings.prepare_settings import PrepareConfig
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.prepare import PrepareConfig
+from speculator.settings.train import TrainConfig
 
 # A text, and the first position whose states are wanted.
 Wanted = tuple[tuple[int, ...], int]

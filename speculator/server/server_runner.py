@@ -13,17 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.description import BaseDescription
+from fms_fsdp.backends import backend_of
+from fms_fsdp.backends.timing import now, seconds_for
 from fms_fsdp.base.generation import Request, Turn
+from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.packing import Piece, Row, pack
+from fms_fsdp.data.stream.packing import Piece, Row, pack
 from fms_fsdp.mesh import World
-from fms_fsdp.metrics import now, seconds_for
 from fms_fsdp.signals import stop_signalled
 from speculator.server.completions import Server
 from speculator.server.connection import ServerError
 from speculator.server.prefetching import Prefetcher
-from speculator.training.runner import Runner
+from speculator.training.traces.runner import Runner
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -199,7 +200,7 @@ class TextServerRunner(ServerRunner):
     ) -> None:
         super().__init__(server, concurrency, world, base)
         self.local = local
-        self.tokens_per_read = 4096 if world.device.type == "cuda" else 768
+        self.tokens_per_read = backend_of(world.device).overlapped_tokens
 
     def start(self) -> None:
         self.local.start()

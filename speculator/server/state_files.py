@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fms_fsdp.base.model_names import split_revision
+from fms_fsdp.base.loading.names import split_revision
 from fms_fsdp.base.trace import FINAL
 from speculator.server.connection import ServerError, Transient
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from fms_fsdp.options import fields
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train import TrainConfig
 
 Config = TypeVar("Config", bound=TrainConfig)
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from fms_fsdp.options import fields
-from speculator.settings.decode_settings import GenerateConfig
-from speculator.settings.model_settings import ModelSettings
-from speculator.settings.sampling_settings import PromptSettings, SamplingSettings
-from speculator.settings.train_settings import NEEDLESS, TrainConfig
+from speculator.settings.decode import GenerateConfig
+from speculator.settings.model import ModelSettings
+from speculator.settings.sampling import PromptSettings, SamplingSettings
+from speculator.settings.train import NEEDLESS, TrainConfig
 
 Settings = TypeVar("Settings")
 log = logging.getLogger(__name__)

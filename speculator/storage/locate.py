@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 
 from huggingface_hub import snapshot_download
 
-from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.pretrained import explaining
+from fms_fsdp.base.loading.pretrained import explaining
+from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.checkpoint.format import Checkpoint, newest_first, read_checkpoint, read_newest, step_of
 from fms_fsdp.errors import UserError
-from fms_fsdp.replica import MODEL, within
+from fms_fsdp.optim.replica import MODEL, within
 from speculator.drafters.mlp import MLP
-from speculator.drafters.mtp import MTP, stored_head
-from speculator.drafters.mtp_checkpoint import find_head
+from speculator.drafters.mtp.checkpoint import find_head
+from speculator.drafters.mtp.head import MTP, stored_head
 from speculator.drafters.stored import Speculator, is_speculator, read_speculator, restore_speculator
 from speculator.export import exported_base_name, load_exported
 from speculator.export.source import GGUF_FILE

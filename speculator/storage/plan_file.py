@@ -13,7 +13,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, checksum, keep_if_changed, read_json, replace_text, write_json
 from fms_fsdp.metrics import read_metrics
 from fms_fsdp.options import parse, to_yaml
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 
 FORMAT_VERSION = 2

@@ -9,7 +9,7 @@ from pathlib import Path
 from fms_fsdp.checkpoint.keeper import has_checkpoints
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train import TrainConfig
 
 log = logging.getLogger(__name__)
 

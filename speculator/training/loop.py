@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
+from fms_fsdp.backends.timing import Stopwatch
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.checkpoint.keeper import Checkpoints
 from fms_fsdp.errors import UserError
-from fms_fsdp.metrics import Stopwatch
-from fms_fsdp.schedule import rate_factor
+from fms_fsdp.optim.schedule import rate_factor
 from fms_fsdp.signals import Stopped, listening
 from fms_fsdp.terminal import Progress
 from speculator.settings.resolved import Scheduled
 from speculator.storage.plan_file import Position
 from speculator.storage.run_folder import RunFolder
 from speculator.training.reporting import Reporter
-from speculator.training.runner import RunnerError
-from speculator.training.trace_sources import TraceSource, step_parts
+from speculator.training.traces.runner import RunnerError
+from speculator.training.traces.sources import TraceSource, step_parts
 from speculator.training.trainer import StepResult, Trainer
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from fms_fsdp.metrics import MetricsFile, Stopwatch, peak_flops, peak_memory
+from fms_fsdp.backends.timing import Stopwatch, peak_flops, peak_memory
+from fms_fsdp.metrics import MetricsFile
 from fms_fsdp.trackers import Tracker
 from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.interface import Drafter
 from speculator.settings.resolved import Scheduled
 from speculator.storage.run_folder import RunFolder
-from speculator.training.trace_sources import TraceSource
+from speculator.training.traces.sources import TraceSource
 from speculator.training.trainer import StepResult, Trainer
 
 PARTS = "data", "base", "drafter", "checkpoint"

@@ -6,17 +6,17 @@ from dataclasses import asdict, replace
 
 import torch
 
-from fms_fsdp.base.description import BaseDescription
-from fms_fsdp.base.fingerprint import model_fingerprint
+from fms_fsdp.base.loading.fingerprint import model_fingerprint
+from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.checkpoint.format import Checkpoint
 from fms_fsdp.checkpoint.keeper import Checkpoints
-from fms_fsdp.data.chat_options import chat_options
-from fms_fsdp.data.corpus import Corpus
-from fms_fsdp.data.shards import digest
+from fms_fsdp.data.chat.options import chat_options
+from fms_fsdp.data.stream.corpus import Corpus
+from fms_fsdp.data.stream.shards import digest
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.replica import within
+from fms_fsdp.optim.replica import within
 from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
@@ -25,13 +25,13 @@ from speculator.settings.resolved import Scheduled, narrowed
 from speculator.storage.locate import speculator_in
 from speculator.storage.plan_file import Position
 from speculator.storage.run_folder import RunFolder
-from speculator.training import sizing
 from speculator.training.loop import Loop
-from speculator.training.run_plan import DATA, Plan
-from speculator.training.runner import Runner
+from speculator.training.plan import sizing
+from speculator.training.plan.run_plan import DATA, Plan
 from speculator.training.start import Start, choose_start
+from speculator.training.traces.runner import Runner
+from speculator.training.traces.training_data import TrainingData
 from speculator.training.trainer import Trainer
-from speculator.training.training_data import TrainingData
 
 log = logging.getLogger(__name__)
 CHECKPOINTS = 10

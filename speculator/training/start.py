@@ -9,25 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.description import BaseDescription
+from fms_fsdp.backends import backend_of
+from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import Trace
-from fms_fsdp.broadcast import broadcast_weights
 from fms_fsdp.checkpoint.format import Checkpoint, newest_first
-from fms_fsdp.data.corpus import Corpus
+from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
+from fms_fsdp.optim.broadcast import broadcast_weights
 from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.draft_vocabulary import commonest_tokens, weights_for_vocabulary
 from speculator.drafters.eagle3 import eagle3_taps
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
-from speculator.settings.drafter_settings import DrafterSettings
+from speculator.settings.drafter import DrafterSettings
 from speculator.settings.resolved import Resolved
 from speculator.storage.locate import check_fit, find_checkpoint, find_speculator, speculator_in
 from speculator.storage.run_folder import RunFolder
-from speculator.training.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
-from speculator.training.runner import Runner
-from speculator.training.trace_sources import TraceSource, sample_of
+from speculator.training.plan.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
+from speculator.training.traces.runner import Runner
+from speculator.training.traces.sources import TraceSource, sample_of
 
 log = logging.getLogger(__name__)
 SAMPLES_PER_DIMENSION = 8
@@ -86,7 +87,9 @@ class Start:
     def _holding(self, weights: dict[str, Tensor]) -> Drafter:
         drafter = self._blank()
         # Copies, since a CPU's products round by the alignment of their memory, and that of a mapped file is arbitrary.
-        drafter.load_state_dict({name: x.clone() if x.is_cpu else x for name, x in weights.items()}, assign=True)
+        drafter.load_state_dict(
+            {name: x if backend_of(x.device).has_own_memory else x.clone() for name, x in weights.items()}, assign=True
+        )
         for parameter in drafter.parameters():
             parameter.data = parameter.data.float()
         return drafter

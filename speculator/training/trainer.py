@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fms_fsdp.base.description import Head
+from fms_fsdp.backends.timing import Stopwatch
+from fms_fsdp.base.models.description import Head
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.metrics import Stopwatch
+from fms_fsdp.optim.replica import Replica, ReplicaOptions
 from fms_fsdp.options import subset
-from fms_fsdp.replica import Replica, ReplicaOptions
 from speculator.drafters.interface import Drafter
 from speculator.settings.resolved import Resolved
-from speculator.training.objective import Objective, ObjectiveOptions, align, chain_passes
-from speculator.training.trace_sources import Part
+from speculator.training.objective.alignment import Objective, ObjectiveOptions, align, chain_passes
+from speculator.training.traces.sources import Part
 
 
 @dataclass(frozen=True)

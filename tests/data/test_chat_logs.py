@@ -10,8 +10,8 @@ import pytest
 from chat_shapes import Shape, tokenizer_with
 from data_fixtures import assistant, byte_tokenizer, marked_documents, prepared, settings, user, write_jsonl
 
-from fms_fsdp.data.preparation import prepare
-from fms_fsdp.data.sources import read_records
+from fms_fsdp.data.prepare.preparation import prepare
+from fms_fsdp.data.read.sources import read_records
 from fms_fsdp.errors import UserError
 
 TOKENIZER = Shape().tokenizer()

@@ -14,12 +14,12 @@ from template_sweep import TOOLS, call, result
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from fms_fsdp.data import template
-from fms_fsdp.data.examples import Chat
-from fms_fsdp.data.preparation import prepare
-from fms_fsdp.data.template import Template
+from fms_fsdp.data.chat import template
+from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.prepare.preparation import prepare
+from fms_fsdp.data.rows.examples import Chat
 from fms_fsdp.errors import UserError
-from speculator.training.corpus_prompts import CorpusPrompts
+from speculator.training.corpus.prompts import CorpusPrompts
 
 SHAPES = [Shape(*choice) for choice in itertools.product(*CHOICES.values())]
 CUE = "{% if add_generation_prompt %}<bot>{% endif %}"

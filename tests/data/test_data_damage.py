@@ -10,9 +10,9 @@ import pytest
 import torch
 from data_fixtures import TOKENIZER, open_corpus
 
-from fms_fsdp.data.packing import pack
-from fms_fsdp.data.shards import Shard, is_intact, is_shard, read_shard, tokenizer_identity, write_shard
-from fms_fsdp.data.stream import Stream
+from fms_fsdp.data.stream.packing import pack
+from fms_fsdp.data.stream.rows import Stream
+from fms_fsdp.data.stream.shards import Shard, is_intact, is_shard, read_shard, tokenizer_identity, write_shard
 from fms_fsdp.errors import UserError
 
 IDENTITY = tokenizer_identity(TOKENIZER)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from data_fixtures import END, TOKENIZER, assistant, settings, stored, user
 
-from fms_fsdp.data.preparation import prepare
+from fms_fsdp.data.prepare.preparation import prepare
 
 datasets = pytest.importorskip("datasets")
 pd = pytest.importorskip("pandas")

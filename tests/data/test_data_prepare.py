@@ -27,13 +27,13 @@ from data_fixtures import (
     write_jsonl,
 )
 
-from fms_fsdp.data import preparation
-from fms_fsdp.data.corpus import Corpus
-from fms_fsdp.data.data_options import DataOptions
-from fms_fsdp.data.preparation import check_source, ensure_shards, prepare
-from fms_fsdp.data.sampling import Lengths, sample_lengths
-from fms_fsdp.data.shards import write_shard
-from fms_fsdp.data.stream import Stream, prompt_bound
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.prepare import preparation
+from fms_fsdp.data.prepare.preparation import check_source, ensure_shards, prepare
+from fms_fsdp.data.prepare.sampling import Lengths, sample_lengths
+from fms_fsdp.data.stream.corpus import Corpus
+from fms_fsdp.data.stream.rows import Stream, prompt_bound
+from fms_fsdp.data.stream.shards import write_shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 
@@ -254,7 +254,7 @@ def test_a_run_keeps_the_other_splits_that_an_earlier_reader_took(tmp_path, monk
     for name in "train", "test":
         write_jsonl(tmp_path / f"data/{name}.jsonl", [{"prompt": name}])
     with monkeypatch.context() as earlier:
-        earlier.setattr("fms_fsdp.data.destination.READER_VERSION", 2)
+        earlier.setattr("fms_fsdp.data.prepare.destination.READER_VERSION", 2)
         earlier.setattr(preparation, "training_split", lambda files, _: files)
         both = prepared(tmp_path / "data")
     ensure_shards(DataOptions(str(tmp_path / "data")), tmp_path / "out", TOKENIZER, **settings())

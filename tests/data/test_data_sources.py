@@ -23,10 +23,10 @@ from data_fixtures import (
     write_jsonl,
 )
 
-from fms_fsdp.data.preparation import prepare, source_records
+from fms_fsdp.data.prepare.preparation import prepare, source_records
 from fms_fsdp.data.prompts import Prompt, read_prompts
-from fms_fsdp.data.sources import DEEPEST_CHAT, LONGEST_CHAT, read_records
-from fms_fsdp.data.text_files import TEXT_PIECE
+from fms_fsdp.data.read.sources import DEEPEST_CHAT, LONGEST_CHAT, read_records
+from fms_fsdp.data.read.text import TEXT_PIECE
 from fms_fsdp.errors import UserError
 
 PAIRS = [("Où est le café, svp?", 'Près du "lac"; là.'), ("Two\nlines", "7")]
@@ -260,7 +260,7 @@ def test_a_text_file_is_running_text_unless_it_is_said_to_list_prompts(tmp_path,
     answered = [exchange("é", "ok"), exchange("b", "ok")]
     assert prepared(tmp_path / "my_prompts.txt") == prepared(tmp_path / "notes.txt", col_name="prompt") == answered
     assert prepared(tmp_path / "notes.txt") == ["«é\n\nb<end>»"]
-    monkeypatch.setattr("fms_fsdp.data.text_files.TEXT_PIECE", 2)
+    monkeypatch.setattr("fms_fsdp.data.read.text.TEXT_PIECE", 2)
     assert prepared(tmp_path / "notes.txt", col_name="text") == ["«é\n\n<end>»", "«b<end>»"]
 
 
@@ -352,8 +352,8 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_unusable_files_are_named_with_the_cause(tmp_path, monkeypatch, name):
     content, cause = REFUSED[name]
-    monkeypatch.setattr("fms_fsdp.data.text_files.LONGEST_LINE", 300_000)
-    monkeypatch.setattr("fms_fsdp.data.json_files.LARGEST_JSON", 300_000)
+    monkeypatch.setattr("fms_fsdp.data.read.text.LONGEST_LINE", 300_000)
+    monkeypatch.setattr("fms_fsdp.data.read.json.LARGEST_JSON", 300_000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=cause) as refusal:
         prepared(tmp_path / name)

@@ -10,12 +10,12 @@ import pytest
 import torch
 from data_fixtures import END, TOKENIZER, VOCAB_SIZE, byte_tokenizer, open_corpus, write_foreign
 
-from fms_fsdp.data.order import Mixture, keyed, permute
-from fms_fsdp.data.packing import pack
-from fms_fsdp.data.shards import read_shard, tokenizer_identity, write_shard
-from fms_fsdp.data.stream import DummyStream, Stream
+from fms_fsdp.base.stored_traces import known_states
+from fms_fsdp.data.stream.order import Mixture, keyed, permute
+from fms_fsdp.data.stream.packing import pack
+from fms_fsdp.data.stream.rows import DummyStream, Stream
+from fms_fsdp.data.stream.shards import read_shard, tokenizer_identity, write_shard
 from fms_fsdp.errors import UserError
-from fms_fsdp.stored_traces import known_states
 
 IDENTITY = tokenizer_identity(TOKENIZER)
 
@@ -233,7 +233,7 @@ def test_another_tokenizer_template_or_version_is_refused(tmp_path, monkeypatch)
         open_corpus(text, byte_tokenizer(extra=["zz"]))
     with pytest.raises(UserError, match=r"a\.arrow was made with another template"):
         open_corpus(tmp_path / "chat", byte_tokenizer("brackets"))
-    monkeypatch.setattr("fms_fsdp.data.shards.FORMAT_VERSION", 1)
+    monkeypatch.setattr("fms_fsdp.data.stream.shards.FORMAT_VERSION", 1)
     with pytest.raises(UserError, match="format version 2"):
         open_corpus(tmp_path / "chat")
 

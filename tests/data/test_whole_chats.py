@@ -19,9 +19,9 @@ from data_fixtures import (
 )
 from transformers import AutoTokenizer
 
-from fms_fsdp.data.examples import Chat
-from fms_fsdp.data.preparation import prepare
-from fms_fsdp.data.template import Template
+from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.prepare.preparation import prepare
+from fms_fsdp.data.rows.examples import Chat
 from fms_fsdp.errors import UserError
 from speculator.cli import main
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from drafters.drafting import make_drafter, random_tokens, read, unrolled_logits
+from drafting import make_drafter, random_tokens, read, unrolled_logits
 from tiny import tiny_base
 from transformers import DeepseekV3Config, LlamaConfig, MambaConfig, Qwen3Config
 

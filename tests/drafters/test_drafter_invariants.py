@@ -1,6 +1,6 @@
 import pytest
 import torch
-from drafters.drafting import VARIANTS, decoded_logits, entries_at, make_drafter, random_tokens, read, unrolled_logits
+from drafting import VARIANTS, decoded_logits, entries_at, make_drafter, random_tokens, read, unrolled_logits
 from tiny import ARCHITECTURES, tiny_base
 
 from speculator.drafters import FROM_SCRATCH

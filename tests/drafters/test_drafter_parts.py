@@ -1,23 +1,12 @@
 import pytest
 import torch
-from drafters.drafting import VARIANTS, entries_at, make_drafter, random_tokens, read, unrolled_logits
+from drafting import VARIANTS, attend_path_by_path, entries_at, make_drafter, random_tokens, read, unrolled_logits
 from tiny import tiny_base
 
 from fms_fsdp.errors import UserError
-from speculator.drafters.attention import attend
 from speculator.drafters.dflash import dflash_taps
 from speculator.drafters.eagle3 import eagle3_taps
-
-
-def attend_path_by_path(query, shared, own, visible):
-    """The textbook formula, on each path's own list of keys."""
-    mixed = []
-    for row, path in torch.cartesian_prod(torch.arange(len(query)), torch.arange(query.shape[1])):
-        pairs = torch.cat([shared[row][visible[row, path]], own[row, path]])
-        key, value = pairs.repeat_interleave(query.shape[3] // pairs.shape[1], dim=1).chunk(2, dim=-1)
-        scores = torch.einsum("shd,khd->shk", query[row, path], key) / query.shape[-1] ** 0.5
-        mixed.append(torch.einsum("shk,khd->shd", scores.softmax(-1), value).flatten(1))
-    return torch.stack(mixed).unflatten(0, query.shape[:2])
+from speculator.drafters.layers.attention import attend
 
 
 def attention_inputs(own_keys):
@@ -41,7 +30,7 @@ def test_attention_has_the_values_and_gradients_of_the_textbook(own_keys, masked
 
 @pytest.mark.parametrize("own_keys", [0, 2])
 def test_blocks_of_queries_skip_only_the_keys_that_none_of_them_sees(own_keys, monkeypatch):
-    monkeypatch.setattr("speculator.drafters.attention.CPU_QUERIES", 4)
+    monkeypatch.setattr("speculator.drafters.layers.attention.CPU_QUERIES", 4)
     query, shared, own = inputs = attention_inputs(own_keys)
     visible = torch.arange(11) <= torch.tensor([[0, 2, 3, 7, 9], [1, 2, 6, 0, 0]])[..., None]
     ours, expected = attend(query, shared, own if own_keys else None, visible), attend_path_by_path(*inputs, visible)

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from drafters.drafting import VARIANTS, make_drafter
+from drafting import VARIANTS, make_drafter
 from tiny import VOCAB_SIZE, tiny_base
 
-from fms_fsdp.muon import muon_parameters
-from speculator.drafters import whitening
+from fms_fsdp.optim.muon import muon_parameters
+from speculator.drafters.layers import whitening
 from speculator.drafters.mlp import MLP
 
 

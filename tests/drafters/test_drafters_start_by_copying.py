@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from drafters.drafting import read, unrolled_logits
+from drafting import read, unrolled_logits
 from tiny import VOCAB_SIZE, tiny_base
 
 from speculator.drafters import FAMILIES

@@ -3,15 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from drafters.drafting import random_tokens, read
+from drafting import random_tokens, read
 from tiny import tiny_base
 from transformers import LlamaConfig
 
 from speculator.drafters.eagle3 import Eagle3, Eagle3Settings
 from speculator.drafters.llama import Llama
-from speculator.settings.drafter_settings import DrafterSettings
-from speculator.training.drafter_flags import as_begun
-from speculator.training.objective import align
+from speculator.settings.drafter import DrafterSettings
+from speculator.training.objective.alignment import align
+from speculator.training.plan.drafter_flags import as_begun
 from speculator.training.start import Start
 
 CONFIG = LlamaConfig(hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=30)

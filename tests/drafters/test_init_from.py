@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from drafters.drafting import VARIANTS, make_drafter, random_tokens, read, unrolled_logits
+from drafting import VARIANTS, make_drafter, random_tokens, read, unrolled_logits
 from tiny import VOCAB_SIZE, tiny_base, tiny_tokenizer
 
 from fms_fsdp.errors import UserError
@@ -17,9 +17,9 @@ from speculator.cli import main
 from speculator.drafters import FAMILIES
 from speculator.drafters.draft_vocabulary import commonest_tokens, weights_for_vocabulary
 from speculator.drafters.stored import Speculator, write_speculator
-from speculator.settings.drafter_settings import DrafterSettings
-from speculator.settings.train_settings import TrainConfig
-from speculator.training.recipes import DEVICE_DEFAULTS, with_defaults
+from speculator.settings.drafter import DrafterSettings
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.recipes import DEVICE_DEFAULTS, with_defaults
 from speculator.training.start import choose_start
 
 SHORT = {"num_steps": 2, "stage2_start_step": 2, "speculator_width": None, "batch_size": 4}

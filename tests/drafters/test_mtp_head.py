@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from drafters.drafting import decoded_logits, entries_at, random_tokens, unrolled_logits
-from drafters.mtp_models import (
+from drafting import decoded_logits, entries_at, random_tokens, unrolled_logits
+from mtp_models import (
     DEEPSEEK_LAYOUT,
     LAYERS,
     QWEN_LAYOUT,

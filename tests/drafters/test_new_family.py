@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from drafters.drafting import make_drafter
-from drafters.medusa import Medusa
+from drafting import make_drafter
+from medusa import Medusa
 from tiny import tiny_base, tiny_model, tiny_tokenizer
 
 import speculator

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from drafters.drafting import make_drafter
+from drafting import make_drafter
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from tiny import save_tiny, tiny_base

@@ -4,14 +4,14 @@ import json
 import shlex
 
 import pytest
-from drafters.mtp_models import save_with_head
+from mtp_models import save_with_head
 from tiny import save_tiny
 from transformers import AutoTokenizer
 
 import speculator
 from fms_fsdp.options import parse
-from speculator.settings.train_settings import TrainConfig
-from speculator.training.engine_choice import for_engine
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.engine_choice import for_engine
 
 BRIEF = {"num_steps": 2, "stage2_start_step": 2, "corpus_tokens": 100, "speculator_width": None}
 

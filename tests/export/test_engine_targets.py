@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 
 import pytest
-from drafters.drafting import make_drafter
-from drafters.mtp_models import opened, save_with_head
+from drafting import make_drafter
+from mtp_models import opened, save_with_head
 from tiny import save_tiny, tiny_base
 from transformers import AutoConfig
 
@@ -16,7 +16,7 @@ from speculator.commands import train as train_command
 from speculator.drafters.stored import Speculator
 from speculator.export import export
 from speculator.export.targets import warn_if_unservable
-from speculator.settings.train_settings import TrainConfig
+from speculator.settings.train import TrainConfig
 
 
 @pytest.mark.parametrize(

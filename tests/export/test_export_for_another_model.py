@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from drafters.drafting import make_drafter
+from drafting import make_drafter
 from tiny import save_tiny, tiny_base
 
 from speculator.cli import main

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 import torch.nn.functional as F
-from drafters.drafting import VARIANTS, make_drafter, random_tokens, read, unrolled_logits
+from drafting import VARIANTS, make_drafter, random_tokens, read, unrolled_logits
 from safetensors.torch import load_file
 from tiny import ARCHITECTURES, VOCAB_SIZE, save_tiny, tiny_base, tiny_model
 from transformers import AutoModelForCausalLM

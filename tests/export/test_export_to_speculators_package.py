@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from drafters.drafting import enliven, entries_at, make_drafter, random_tokens, read, unrolled_logits
+from drafting import enliven, entries_at, make_drafter, random_tokens, read, unrolled_logits
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE, save_tiny, tiny_base
 
@@ -63,7 +63,11 @@ def loaded(tmp_path_factory):
         given = {"tokens": TOKENS, "documents": DOCUMENTS, "mask": ANCHORS, "final": trace.states[FINAL]}
         save_file({**given, "features": drafter.features(trace.states)}, root / case / "given.safetensors")
         cases[case] = base, drafter, trace, root / case
-    peer = [python or sys.executable, Path(__file__).with_name("speculators_peer.py"), *(root / case for case in CASES)]
+    peer = [
+        python or sys.executable,
+        Path(__file__).parents[1] / "support/speculators_peer.py",
+        *(root / case for case in CASES),
+    ]
     path = {} if python else {"PYTHONPATH": str(INSTALLED)}
     subprocess.run(peer, check=True, env={**os.environ, **path, "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"})
     return cases

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import sentencepiece
-from drafters.drafting import make_drafter
+from drafting import make_drafter
 from gguf import GGUFReader, GGUFWriter, TokenType
 from tiny import VOCAB_SIZE, tiny_base, tiny_tokenizer
 from tokenizers import AddedToken
@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, LlamaTokeniz
 
 from speculator.drafters.stored import Speculator
 from speculator.export import export
-from speculator.export.gguf_vocabulary import add_tokenizer
+from speculator.export.gguf.vocabulary import add_tokenizer
 
 ADDED = [AddedToken(text, normalized=False, special=False) for text in ("▁▁▁", "<unused▁0>")]
 

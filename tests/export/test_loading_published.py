@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from drafters.drafting import make_drafter, random_tokens, read, unrolled_logits
+from drafting import make_drafter, random_tokens, read, unrolled_logits
 from safetensors.torch import load_file, save_file
 from tiny import tiny_base, tiny_model
 

@@ -6,7 +6,7 @@ import shlex
 import huggingface_hub.constants
 import pytest
 import yaml
-from drafters.drafting import make_drafter
+from drafting import make_drafter
 from markdown_it import MarkdownIt
 from tiny import TEMPLATE, save_tiny, tiny_base
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 import torch
-from drafters.drafting import random_tokens, unrolled_logits
-from drafters.mtp_models import (
+from drafting import random_tokens, unrolled_logits
+from mtp_models import (
     INDEX,
     LAYERS,
     mtp_model_logits,
@@ -26,11 +26,11 @@ from tiny import save_tiny, tiny_tokenizer
 
 from fms_fsdp.errors import UserError
 from speculator.cli import main
-from speculator.drafters.fp8_blocks import FP8, dequantized, requantized
-from speculator.drafters.mtp import MTP, stored_head
+from speculator.drafters.mtp.fp8_blocks import FP8, dequantized, requantized
+from speculator.drafters.mtp.head import MTP, stored_head
 from speculator.drafters.stored import Speculator, read_speculator
 from speculator.export import export
-from speculator.export.merged_adapter import check_mergeable
+from speculator.export.formats.merged_adapter import check_mergeable
 
 HEAD = "mtp.", f"model.layers.{LAYERS}."
 PREFIX = HEAD[1]

@@ -9,9 +9,9 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from drafters.drafting import make_drafter
-from drafters.mtp_models import opened, read_checkpoint, save_with_head
+from drafting import make_drafter
 from huggingface_hub import ModelCard, constants, get_token
+from mtp_models import opened, read_checkpoint, save_with_head
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny, tiny_base
 

@@ -7,9 +7,9 @@ import torch
 from gpus import on_gpu
 from tiny import VOCAB_SIZE, save_tiny
 
-from fms_fsdp.base.base_options import BaseOptions
-from fms_fsdp.base.flash import PackedRows
-from fms_fsdp.base.loading import load_base
+from fms_fsdp.backends.flash import PackedRows
+from fms_fsdp.base.loading.load import load_base
+from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import join_world
 

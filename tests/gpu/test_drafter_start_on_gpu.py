@@ -7,21 +7,20 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from drafters.drafting import VARIANTS, begin, entries_at, make_drafter, random_tokens, shape_of
-from drafters.test_drafter_parts import attend_path_by_path
+from drafting import VARIANTS, attend_path_by_path, begin, entries_at, make_drafter, random_tokens, shape_of
 from gpus import counting_waits, on_gpu
 from tiny import tiny_base, tiny_model, tiny_tokenizer
 
-from fms_fsdp.base.huggingface import TransformersModel
-from fms_fsdp.base.model import Layout
+from fms_fsdp.base.models.interface import Layout
+from fms_fsdp.base.models.static import TransformersModel
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.mesh import World, join_world
 from speculator.drafters import FAMILIES
-from speculator.drafters.attention import Visibility, attend
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Entries
+from speculator.drafters.layers.attention import Visibility, attend
 from speculator.training.start import Start
-from speculator.training.trace_sources import Part
+from speculator.training.traces.sources import Part
 
 
 def built(variant, world, existing=None):
@@ -128,7 +127,7 @@ def flash_errors():
     with join_world("cuda") as world:
         inputs = [x.detach().to(world.device, torch.bfloat16).requires_grad_() for x in exact]
         positions = torch.arange(24, device=world.device).expand(2, -1)
-        with patch("speculator.drafters.attention._masked", side_effect=AssertionError("flash was not taken")):
+        with patch("speculator.drafters.layers.attention._masked", side_effect=AssertionError("flash was not taken")):
             ours = attend(
                 *inputs, Visibility(Trace(documents, documents, documents >= 0, {}), positions), window=5, causal=True
             )

@@ -8,29 +8,31 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from agreement import refilled
 from gpus import REAL, counting_waits, fallbacks, on_gpu
-from test_refilling import refilled
 from tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
 
-from fms_fsdp.base import flash, generation
+from fms_fsdp.backends import flash
+from fms_fsdp.backends.devices import pick_device
+from fms_fsdp.backends.timing import Stopwatch
+from fms_fsdp.base import generation
 from fms_fsdp.base.generation import Request, Turn, generate
-from fms_fsdp.base.huggingface import TransformersModel
-from fms_fsdp.base.model import Layout
+from fms_fsdp.base.models.interface import Layout
+from fms_fsdp.base.models.static import TransformersModel
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.data.packing import Piece
-from fms_fsdp.mesh import World, pick_device
-from fms_fsdp.metrics import Stopwatch
+from fms_fsdp.data.stream.packing import Piece
+from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
 from speculator.decoding import frozen_drafter
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy
 from speculator.evaluation.answers import timed_answers
-from speculator.settings.train_settings import TrainConfig
-from speculator.training.drafter_flags import new_shape
-from speculator.training.recipes import with_defaults
-from speculator.training.runner import LocalRunner
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.drafter_flags import new_shape
+from speculator.training.plan.recipes import with_defaults
 from speculator.training.start import Start
-from speculator.training.trace_sources import Passes, Reading, step_parts
+from speculator.training.traces.runner import LocalRunner
+from speculator.training.traces.sources import Passes, Reading, step_parts
 from speculator.training.trainer import Trainer
 
 FAMILIES = "mlp", "eagle3", "dflash", "llama"

@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from drafters.drafting import begin, entries_at, random_tokens
-from drafters.mtp_models import opened, save_with_head
+from drafting import begin, entries_at, random_tokens
 from gpus import counting_waits, on_gpu
+from mtp_models import opened, save_with_head
 
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.cli import main

@@ -17,26 +17,28 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from bench.setting import LLAMA_8B
+from fms_fsdp.backends.cuda import Cuda
+from fms_fsdp.backends.devices import pick_device
+from fms_fsdp.backends.timing import Stopwatch
 from fms_fsdp.base.generation import Request, Turn
-from fms_fsdp.base.huggingface import TransformersModel
-from fms_fsdp.base.model import Layout
-from fms_fsdp.base.tensor_parallel import block_plan, split_block
+from fms_fsdp.base.models.interface import Layout
+from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.parallel.tensor_parallel import block_plan, split_block
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.data.dialogues import BATCH_SIZE
-from fms_fsdp.data.packing import Piece
-from fms_fsdp.data.sampling import ASSUMED_PROMPT
-from fms_fsdp.mesh import World, pick_device
-from fms_fsdp.metrics import Stopwatch
+from fms_fsdp.data.prepare.dialogues import BATCH_SIZE
+from fms_fsdp.data.prepare.sampling import ASSUMED_PROMPT
+from fms_fsdp.data.stream.packing import Piece
+from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
 from speculator.commands.plan import estimate_for
-from speculator.settings.train_settings import PRESETS, PlanConfig
-from speculator.training.answerer import answerer
-from speculator.training.corpus_prompts import LONGEST_QUESTION, TOP_K
-from speculator.training.drafter_flags import new_shape
-from speculator.training.estimate import ANSWERS, CHECKPOINT, CORPUS, RUNTIME_BYTES, STAGES
-from speculator.training.runner import LocalRunner
+from speculator.settings.train import PRESETS, PlanConfig
+from speculator.training.corpus.answerer import answerer
+from speculator.training.corpus.prompts import LONGEST_QUESTION, TOP_K
+from speculator.training.plan.drafter_flags import new_shape
+from speculator.training.plan.estimate import ANSWERS, CHECKPOINT, CORPUS, STAGES
 from speculator.training.start import Start
-from speculator.training.trace_sources import Generating, Passes, Reading, step_parts
+from speculator.training.traces.runner import LocalRunner
+from speculator.training.traces.sources import Generating, Passes, Reading, step_parts
 from speculator.training.trainer import Trainer
 
 LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
@@ -111,7 +113,7 @@ def measure_phases(preset, ranks, folder):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         result, (free, total) = action(), torch.cuda.mem_get_info()
-        context = total - free - torch.cuda.memory_reserved() if REAL else RUNTIME_BYTES["cuda"]
+        context = total - free - torch.cuda.memory_reserved() if REAL else Cuda.runtime_bytes
         peaks[name] = torch.cuda.max_memory_allocated() + context
         return result
 
@@ -156,7 +158,7 @@ def spare_the_arithmetic(base):
         return run(cache, layers, tokens, *rest)
 
     base._tapped, base.graphs, base._reads_by_flash = once, None, True
-    patch("speculator.drafters.attention._flash_agrees").start()
+    patch("speculator.drafters.layers.attention._flash_agrees").start()
 
 
 def ending_at_once(logits):

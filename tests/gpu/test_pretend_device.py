@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from conftest import SMALL_RUN
 from gpus import counting_waits, on_gpu
+from tiny import SMALL_RUN
 
 from speculator.cli import main
 from speculator.drafters.mlp import MLP

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from conftest import SMALL_RUN
 from gpus import on_gpu
 from serving import BRIEF, assert_plain_states, extracting, flags, runner_of
 from stand_in import StandIn
+from tiny import SMALL_RUN
 
 from fms_fsdp.base.generation import Request, Turn
 from speculator.cli import main

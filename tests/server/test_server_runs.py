@@ -9,11 +9,10 @@ import signal
 import forked
 import pytest
 import torch
-from conftest import SMALL_RUN
 from safetensors.torch import load_file, save_file
 from serving import BRIEF, extracting, flags, stored_tokens
 from stand_in import Reply, StandIn
-from tiny import save_tiny
+from tiny import SMALL_RUN, save_tiny
 
 from speculator.cli import main
 from speculator.server.connection import KEY_VARIABLE

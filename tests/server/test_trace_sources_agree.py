@@ -6,18 +6,18 @@ from serving import assert_plain_states, extracting, runner_of
 from stand_in import StandIn
 from tiny import VOCAB_SIZE, save_tiny, tiny_base, tiny_tokenizer
 
+from fms_fsdp.backends.timing import Stopwatch
+from fms_fsdp.base.stored_traces import state_columns, write_trace
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.data.corpus import Corpus
-from fms_fsdp.data.data_options import DataOptions
-from fms_fsdp.data.packing import Piece, pack
-from fms_fsdp.data.shards import tokenizer_identity, write_shard
-from fms_fsdp.data.stream import Stream
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.stream.corpus import Corpus
+from fms_fsdp.data.stream.packing import Piece, pack
+from fms_fsdp.data.stream.rows import Stream
+from fms_fsdp.data.stream.shards import tokenizer_identity, write_shard
 from fms_fsdp.mesh import World
-from fms_fsdp.metrics import Stopwatch
-from fms_fsdp.stored_traces import state_columns, write_trace
-from speculator.settings.train_settings import TrainConfig
-from speculator.training.run_plan import with_defaults
-from speculator.training.trace_sources import Generating, Passes, Reading
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.run_plan import with_defaults
+from speculator.training.traces.sources import Generating, Passes, Reading
 
 SIZES = {"batch_size": 1, "stage2_batch_size": 3, "stage2_prompt_length": 7, "stage2_seq_length": 6}
 

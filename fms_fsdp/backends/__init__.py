@@ -1,0 +1,11 @@
+"""The one seam for hardware. Code outside this package asks a backend, and never which device it has."""
+
+import torch
+
+from fms_fsdp.backends.cuda import Cuda
+from fms_fsdp.backends.plain import Plain
+
+
+def backend_of(device: torch.device) -> Plain:
+    """Meta tensors, on which memory is estimated, have no values to read, like a GPU's."""
+    return Plain() if device.type == "cpu" else Cuda()

@@ -1,0 +1,21 @@
+"""NVIDIA's GPUs."""
+
+from fms_fsdp.backends.plain import Plain
+
+
+class Cuda(Plain):
+    label = "GPU"
+    collectives = "cpu:gloo,cuda:nccl"
+    has_own_memory = True
+    is_compute_bound = False
+
+    runtime_bytes = 1.5e9  # the context, and the collectives' buffers
+    held_states_bytes = 8e9
+
+    matmul_rows = 4096
+    elementwise_block = 2**31
+    loss_copies = 6
+    attention_queries = 4096
+    drops_hidden_keys = False  # finding them would be a host sync
+    few_queries = 64
+    overlapped_tokens = 4096

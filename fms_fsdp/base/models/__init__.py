@@ -1,0 +1,1 @@
+"""The frozen model's interface, its implementations and their KV caches."""

@@ -1,0 +1,119 @@
+"""A static KV cache, written by slot."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fms_fsdp.backends.batch_attention import key_storage, reads_in_place
+from fms_fsdp.backends.devices import upload
+
+
+class KVCache:
+    """All rows write the same slots. What a slot means, and who sees it, is up to the positions and the mask.
+
+    Attention reads the first `span` slots, which is `length` rounded up to whole buckets. A captured pass has one
+    shape, so for those a bucket holds hundreds of slots. So many layers' keys or values lie `together` in one tensor,
+    whose slots one operation can move. They are kept as they come, or rounded to `dtype`.
+    """
+
+    def __init__(self, capacity: int, bucket: int = 1, together: int = 1, dtype: torch.dtype | None = None) -> None:
+        self.bucket, self.capacity = bucket, -(-capacity // bucket) * bucket
+        self.length = 0
+        self.wrapped = False  # it has been full, and `length` is now only where the next pass writes
+        self.slots = torch.empty(0, dtype=torch.long)  # those that the pass under way writes, on the device
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, [rows, heads, capacity, size]
+        self.graphs: dict[Any, Any] = {}  # the passes that were captured on these tensors
+        self._positions = torch.empty(0, 0, dtype=torch.long)
+        self._together, self._dtype = together, dtype
+        self._stacks: list[Tensor] = []
+        self._unused: dict[torch.Size, list[Tensor]] = {}  # the rest of the stacks, by shape
+
+    @property
+    def span(self) -> int:
+        return self.capacity if self.wrapped else -(-self.length // self.bucket) * self.bucket
+
+    @property
+    def positions(self) -> Tensor:
+        """[rows, span], for sliding windows."""
+        return self._positions[:, : self.span]
+
+    def extend(self, positions: Tensor) -> None:
+        """Claim the slots that the next pass writes."""
+        if not len(self._positions):
+            self._positions = positions.new_zeros(len(positions), self.capacity)
+        start, self.length = self.length, self.length + positions.shape[1]
+        self._positions[:, start : self.length] = positions
+        self.slots = torch.arange(start, self.length, device=positions.device)
+
+    def wrap_if_full(self, start: int) -> None:
+        """Make a ring of the slots from `start` on. No row may still need the oldest of them."""
+        if self.length == self.capacity:
+            self.length, self.wrapped = start, True
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill one layer's newest slots, and return the keys and values that attention reads."""
+        if self._dtype:
+            keys, values = keys.to(self._dtype), values.to(self._dtype)
+        if layer not in self.layers:
+            self.layers[layer] = self._room(keys, self.bucket == 1 and reads_in_place(keys)), self._room(values)
+        all_keys, all_values = self.layers[layer]
+        for stored, new in (all_keys, keys), (all_values, values):
+            if self.bucket > 1:  # by a tensor, which a captured pass can be given anew
+                stored.index_copy_(2, self.slots, new)
+            else:
+                stored[:, :, self.length - new.shape[2] : self.length] = new
+        return all_keys[:, :, : self.span], all_values[:, :, : self.span]
+
+    def _room(self, like: Tensor, in_place: bool = False) -> Tensor:
+        shape = torch.Size([*like.shape[:2], self.capacity, like.shape[3]])
+        if in_place:
+            self._stacks.append(key_storage(like, self.capacity))
+            return self._stacks[-1]
+        if not self._unused.get(shape):
+            # A bucket's empty slots are read, and a mask does not hide a NaN.
+            self._stacks.append((like.new_zeros if self.bucket > 1 else like.new_empty)(self._together, *shape))
+            self._unused[shape] = [self._stacks[-1][index] for index in range(self._together)]
+        return self._unused[shape].pop()
+
+    def keep_slots(self, start: int, slots: list[int]) -> None:
+        """Of the slots from `start` on, keep only these (ascending), closed up."""
+        self.length = start + len(slots)
+        if slots != list(range(start, self.length)):
+            index = upload(torch.tensor(slots), self._positions.device)
+            self._positions[:, start : self.length] = self._positions[:, index]
+            for stack in self._stacks:
+                stack[..., start : self.length, :] = stack.index_select(-2, index)
+
+    def saved(self, start: int) -> Any:
+        """A copy of the slots from `start` on, for `restore`."""
+        span = slice(start, self.length)
+        layers = {layer: [stored[:, :, span].clone() for stored in pair] for layer, pair in self.layers.items()}
+        return self._positions[:, span].clone(), layers
+
+    def restore(self, saved: Any) -> None:
+        """Add what another cache saved, which had the same slots before those."""
+        positions, layers = saved
+        self.extend(positions)
+        for layer, pair in layers.items():
+            self.write(layer, *pair)
+
+    def repeat(self, rows: int) -> None:
+        """Give a one-row cache, such as a shared prefix, to this many rows."""
+        self._positions = self._positions.repeat(rows, 1)
+        self.slots = torch.arange(self.length, device=self._positions.device)
+        prefixes, self.layers, self.graphs, self._stacks, self._unused = self.layers, {}, {}, [], {}
+        for layer, pair in prefixes.items():
+            self.write(layer, *(stored[:, :, : self.length].expand(rows, -1, -1, -1) for stored in pair))
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Make old row `rows[i]` row `i`. Only rows that move are copied. `rows` is on the host."""
+        moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
+        sources, moved = (upload(index, self._positions.device) for index in (rows[moved], moved))
+        self._positions[moved] = self._positions[sources]
+        self._positions = self._positions[: len(rows)]
+        filled = self.capacity if self.wrapped else self.length
+        for layer, (keys, values) in self.layers.items():
+            for stored in keys, values:
+                stored[moved, :, :filled] = stored[sources, :, :filled]
+            self.layers[layer] = keys[: len(rows)], values[: len(rows)]

@@ -1,0 +1,71 @@
+"""What each layer of a model keeps in its cache, worked out from the config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fms_fsdp.base.models.experts import first_number
+from fms_fsdp.base.models.lengths import NEVER, rope_switch
+
+ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+RECURRENT = {"linear_attention", "mamba", "recurrent", "conv"}
+# The usual width of a recurrent layer's convolution, whose last inputs it keeps.
+KERNEL = 4
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """Counts of numbers."""
+
+    per_token: int = 0
+    window: int = NEVER  # transformers' own cache keeps only so many tokens
+    per_row: int = 0  # a recurrent state, in float32
+    compressed: float = 0.0  # for each token, also beyond the window
+
+
+def suits_fast_path(config: Any) -> bool:
+    """A forecast, for estimates. The check at load decides."""
+    return set(layer_types(config)) <= ATTENTION and rope_switch(config) == NEVER
+
+
+def layer_types(config: Any) -> list[str]:
+    attends = getattr(config.per_layer_config[0], "num_attention_heads", None)
+    windowed = getattr(config, "sliding_window", None)
+    usual = "recurrent" if not attends else "sliding_attention" if windowed else "full_attention"
+    return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+
+
+def layer_caches(config: Any, tp_size: int = 1) -> list[LayerCache]:
+    """Gemma 4's last layers read the keys and values of earlier ones, and have none of their own."""
+    layers = list(zip(layer_types(config), config.per_layer_config))
+    layers = layers[: len(layers) - first_number(config, "num_kv_shared_layers")]
+    return [_layer_cache(kind, layer, tp_size) for kind, layer in layers if kind not in ("moe", "mlp")]
+
+
+def _layer_cache(kind: str, layer: Any, tp_size: int) -> LayerCache:
+    if kind in RECURRENT:
+        return LayerCache(per_row=_recurrent_state(layer))
+    if latent := first_number(layer, "kv_lora_rank"):  # all heads share it, so every rank holds it whole
+        per_token = latent + layer.qk_rope_head_dim + first_number(layer, "index_head_dim")
+    else:
+        heads = 1 if getattr(layer, "multi_query", False) else first_number(layer, "num_key_value_heads")
+        width = first_number(layer, "head_dim") or layer.hidden_size // layer.num_attention_heads
+        per_token = 2 * max((heads or layer.num_attention_heads) // tp_size, 1) * width
+    if rate := getattr(layer, "compress_rates", {}).get(kind):  # DeepSeek-V4 pools tokens, with a gate for each
+        pooled = layer.head_dim + layer.index_head_dim * ("sparse" in kind)
+        return LayerCache(per_token, layer.sliding_window, 2 * rate * pooled, pooled / rate)
+    window = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
+    return LayerCache(per_token, first_number(layer, window) or NEVER, _recurrent_state(layer) * ("hybrid" in kind))
+
+
+def _recurrent_state(layer: Any) -> int:
+    """Each of the layer's channels keeps a vector: a head's keys in linear attention, or Mamba's state."""
+    if size := first_number(layer, "linear_key_head_dim", "linear_head_dim"):
+        heads = first_number(layer, "linear_num_value_heads", "linear_num_heads")
+        return heads * (first_number(layer, "linear_value_head_dim") or size) * (size + 3 * KERNEL)
+    if size := first_number(layer, "mamba_d_state", "ssm_state_size", "state_size"):
+        channels = first_number(layer, "mamba_num_heads") * first_number(layer, "mamba_head_dim")
+        expanded = (first_number(layer, "mamba_expand", "expand") or 2) * layer.hidden_size
+        return (first_number(layer, "mamba_d_ssm") or channels or expanded) * (size + KERNEL)
+    if size := first_number(layer, "head_dim"):
+        return layer.num_attention_heads * size * size
+    return layer.hidden_size * KERNEL

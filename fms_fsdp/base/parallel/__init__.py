@@ -1,0 +1,1 @@
+"""Laying the frozen model over the ranks."""

@@ -1,0 +1,146 @@
+"""Traces from rows of the stream, and traces stored as shards so that training can replay them."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fms_fsdp.base.models.interface import BaseModel
+from fms_fsdp.base.reading import read
+from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace
+from fms_fsdp.data.stream.packing import Piece, Row, stretches
+from fms_fsdp.data.stream.prefixes import token_hash
+from fms_fsdp.data.stream.shards import Document, digest, is_intact, prefix_name, read_shard, write_shard
+from fms_fsdp.errors import UserError
+from fms_fsdp.folders import remove_partials
+from fms_fsdp.mesh import World
+
+log = logging.getLogger(__name__)
+
+
+def state_columns(layers: Iterable[int], fingerprint: str) -> dict[int, str]:
+    """The column of each layer's states. It names the model, so that no other model's run replays them."""
+    return {layer: f"state_{'final' if layer == FINAL else layer}_{fingerprint}" for layer in sorted(layers)}
+
+
+def text_of(rows: Sequence[Row]) -> Trace:
+    """A trace with no states yet. Shorter rows are padded."""
+    length = max(len(row["tokens"]) for row in rows)
+
+    def stacked(name: str, filler: int) -> Tensor:
+        padded = [np.pad(row[name], (0, length - len(row[name])), constant_values=filler) for row in rows]
+        return torch.from_numpy(np.stack(padded))
+
+    return Trace(stacked("tokens", 0), stacked("documents", PADDING), stacked("mask", 0), {}, stacked("ends", length))
+
+
+def read_rows(base: BaseModel, rows: Sequence[Row], layers: Iterable[int]) -> Trace:
+    """Run the model on this rank's rows. The ranks of a tensor-parallel group pool theirs, and each keeps its own."""
+    world, tp_size = base.layout.world, base.layout.tp_size
+    if tp_size == 1:
+        return read(base, text_of(rows), layers)
+    place = world.rank % tp_size
+    shares = world.gather(rows)[world.rank - place :][:tp_size]
+    trace, first = (
+        read(base, text_of([row for share in shares for row in share]), layers),
+        sum(map(len, shares[:place])),
+    )
+    return trace.select(list(range(first, first + len(rows))), max(len(row["tokens"]) for row in rows))
+
+
+def known_states(rows: Sequence[Sequence[Piece]]) -> dict[int, Tensor]:
+    """The states that the pieces hold, laid out as `pack` and `text_of` lay out their tokens."""
+    parts = [[part.piece.states(part.start, part.stop) for part in stretches(row) if part.piece.states] for row in rows]
+    joined = {layer: [torch.cat([states[layer] for states in row]) for row in parts] for layer in parts[0][0]}
+    return {
+        layer: pad_sequence(each, batch_first=True) if each[1:] else each[0][None] for layer, each in joined.items()
+    }
+
+
+def write_trace(path: Path, trace: Trace, columns: dict[int, str], identity: dict[str, str]) -> None:
+    """Store the documents that hold any training target, and the shared prefixes that the folder lacks."""
+    tokens, mask = trace.tokens.flatten(), trace.mask.flatten()
+    names: dict[range, str] = {}
+
+    def document(span: Span) -> Document:
+        row, start = divmod(span.own.start, trace.tokens.shape[1])
+        at = row, slice(start, start + len(span.own))
+        states = {name: _bits(trace.states[layer][at]) for layer, name in columns.items()}
+        return {
+            name: values.numpy()
+            for name, values in {"tokens": trace.tokens[at], "mask": trace.mask[at], **states}.items()
+        }
+
+    def write(file: Path, spans: list[Span]) -> None:
+        prefixes = [names[span.prefixes[-1]] if span.prefixes else "" for span in spans]
+        write_shard(file, map(document, spans), identity, prefixes)
+
+    for span in filter(lambda span: span.is_prefix, trace.spans()):
+        names[span.own] = prefix_name(
+            len(span.slots), digest([token_hash(tokens[span.slots].numpy()), columns, identity])
+        )
+        if not is_intact(file := path.with_name(names[span.own])):
+            write(file, [span])
+    write(path, [span for span in trace.spans() if mask[span.own.start : span.own.stop].any()])
+
+
+def _bits(states: Tensor) -> Tensor:
+    """Those of bfloat16."""
+    states = states.bfloat16().cpu()
+    if not states.isfinite().all():
+        raise UserError(
+            "The base model's hidden states are not finite. In float16 many models overflow: use --base_dtype=bf16 or "
+            "fp32. Otherwise its weights are damaged."
+        )
+    return states.view(torch.int16)
+
+
+def store_traces(
+    folder: Path,
+    make: Callable[[int], Trace],
+    columns: dict[int, str],
+    identity: dict[str, str],
+    world: World,
+    tokens: int,
+    shards: int = sys.maxsize,
+) -> Iterator[int]:
+    """Store `make(0)`, `make(1)`, ... until they hold `tokens` or are `shards`, yielding the count after each round.
+
+    The ranks share the work, and intact shards already there are kept: a server need not write the same text twice.
+    The result is the same for any number of ranks.
+    """
+    remove_partials(folder)  # no rank writes before all have gathered
+    # A shard with no training target still counts for something, or such data would never end the loop.
+    least, stored, number = max(tokens // 1000, 1), 0, 0
+    while stored < tokens and number < shards:
+        path = folder / f"shard_{number + world.rank:06d}.arrow"
+        own = _tokens_in(path)
+        sizes = world.gather(own)
+        if None in sizes and stored + sum(size or least for size in sizes[: sizes.index(None)]) < tokens:
+            trace = make(number + world.rank)  # on all ranks, since the model may be sharded over them
+            if own is None:
+                write_trace(path, trace, columns, identity)
+                own = sum(len(document["tokens"]) for document in read_shard(path))
+            sizes = world.gather(own)
+        for rank, size in enumerate(sizes):
+            if stored < tokens:
+                stored += size or least
+            elif rank == world.rank:
+                path.unlink(missing_ok=True)
+        number += world.size
+        yield stored
+    world.barrier()
+
+
+def _tokens_in(path: Path) -> int | None:
+    """None for a shard that has to be written."""
+    if is_intact(path):
+        return sum(len(document["tokens"]) for document in read_shard(path))
+    if path.exists():
+        log.warning("%s is damaged, and is written again.", path)
+    return None

@@ -1,0 +1,1 @@
+"""From columns, messages and logs to examples: text, token ids or chats."""

@@ -1,0 +1,1 @@
+"""From shards to training rows, in an order that is a pure function of their number."""

@@ -1,0 +1,1 @@
+"""A model under training: its replicas over the ranks, its optimizers and their schedule."""

@@ -1,0 +1,125 @@
+"""Starting weights that already copy: find where the newest token came before, and propose what followed it then.
+
+Much of what a model writes repeats its context. Gradient descent needs far more text than a short run has to find
+this circuit (an induction head) by itself, but it readily improves one that is there.
+"""
+
+import torch
+from torch import Tensor
+
+from speculator.drafters.layers.transformer import Attention, TransformerShape
+from speculator.drafters.layers.whitening import whitening
+
+FITTED_TOKENS = 8192  # of a draft vocabulary; tokenizers number their commoner pieces first
+RIDGE = 1e-2
+
+
+def can_copy(shape: TransformerShape) -> bool:
+    """Whether the state has room for a mark, for what a head carries, and for all else."""
+    return shape.heads >= 3 and shape.width >= 3 * shape.head_width
+
+
+def regression(inputs: Tensor, targets: Tensor) -> Tensor:
+    """The weight of the linear layer that best gives `targets` from `inputs`."""
+    gram = inputs.T @ inputs / len(inputs)
+    gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-12)
+    return torch.linalg.solve(gram, inputs.T @ targets / len(inputs)).T
+
+
+def _by_head(attention: Attention) -> tuple[Tensor, ...]:
+    """Views of the query, key, value and output weights, with the head first."""
+    heads, inputs = (-1, attention.head_width), (attention.q_proj, attention.k_proj, attention.v_proj)
+    return *(x.weight.unflatten(0, heads) for x in inputs), attention.o_proj.weight.unflatten(1, heads).movedim(1, 0)
+
+
+def _chosen_heads(attention: Attention) -> list[tuple[int, int]]:
+    """A third of the key heads, or two if that is more, each with the first query head that reads it. They carry
+    different columns of the state, beside a mark."""
+    query, key, *_ = _by_head(attention)
+    room = (attention.o_proj.out_features - 1) // attention.head_width - 1
+    count = min(max(2, -(-len(key) // 3)), len(key), room)
+    return [(index, index * len(query) // len(key)) for index in range(count)]
+
+
+def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
+    return weight * size / (inputs @ weight.T).std().clamp(min=1e-6)
+
+
+@torch.no_grad()
+def copy_what_followed(
+    attention: Attention, tokens: Tensor, head: Tensor, code: Tensor, latest: Tensor, previous: Tensor
+) -> None:
+    """Make some heads look for positions that follow what the query ends in, and raise their token's logit.
+
+    tokens    [tokens, input width]: what attention reads of each token
+    head      [tokens, width]: their rows of the head
+    code      [width, input width]: the `whitening` of `tokens`
+    latest    [marks, input width]: reads the marks of a query's last tokens. Those that matter most come first
+    previous  [marks, input width]: reads the marks of as many tokens before a position's own
+    """
+    width = attention.head_width
+    query, key, value, output = _by_head(attention)
+    # The columns that RoPE turns slowest still match far back in the text.
+    slowest = torch.arange(width, device=code.device).view(2, -1).T.flip(0).flatten()[: len(latest)]
+    chosen = _chosen_heads(attention)
+    size = 0.8 * max(2 / len(chosen), 1) ** 0.5  # a lone head writes as much as two
+    for index, reader in chosen:
+        # The other heads that read this key keep their scores, from the columns that are left.
+        others = query[reader + 1 : reader + len(query) // len(key)]
+        others.mul_(width / max(width - len(slowest), 1) / 0.2)[:, slowest] = 0
+        query[reader].mul_(0.2)[slowest], key[index].mul_(0.2)[slowest] = latest, previous
+        value[index] = code[index * width : (index + 1) * width]
+        carried = tokens @ value[index].T
+        output[reader] = _sized(regression(head, carried).T, carried, size)
+
+
+@torch.no_grad()
+def fetch_anchor(attention: Attention, anchors: Tensor, mask: Tensor, context: Tensor, code: Tensor) -> None:
+    """Make some heads find a block's anchor, and write its `code` to the first columns of every slot.
+
+    `anchors`, `mask` and `context` are samples of what attention reads, each [samples, width].
+    """
+    width, masks = attention.head_width, mask.expand(len(anchors) // 4 + 1, -1)
+    inputs = torch.cat([anchors, masks, context])
+    is_anchor = inputs.new_ones(len(inputs), 1)
+    is_anchor[len(anchors) :] = -1
+    block = inputs[: -len(context)]
+    asks, answers = regression(block, block.new_ones(len(block), 1)), regression(inputs, is_anchor)
+    query, key, value, output = _by_head(attention)
+    for index, head in _chosen_heads(attention):
+        # One column carries the match: the one that RoPE turns slowest.
+        for weight, row in (query[head], asks), (key[index], answers):
+            weight.mul_(0.3)[width // 2 - 1] = width**0.5 * row[0]
+        value[index] = code[index * width : (index + 1) * width]
+        output[head] = torch.eye(len(code), device=code.device)[:, index * width : (index + 1) * width]
+
+
+@torch.no_grad()
+def recall_what_followed(attention: Attention, context: Tensor, final: Tensor) -> None:
+    """Make some heads find context whose first columns match the slot's, and give its `final` state: what
+    the base model expected after the same token then."""
+    width, code = attention.head_width, whitening(context)
+    query, key, value, output = _by_head(attention)
+    for index, head in _chosen_heads(attention):
+        query[head] = key[index] = torch.eye(width, len(code), device=code.device)
+        value[index] = code[(index + 1) * width : (index + 2) * width]
+        carried = context @ value[index].T
+        output[head] = _sized(regression(carried, final - final.mean(dim=0)), carried, 0.4)
+
+
+@torch.no_grad()
+def fetch_previous(attention: Attention, constant: Tensor, frequencies: Tensor, mark: Tensor) -> None:
+    """Make the first head write the `mark` of the previous token to the state's first columns.
+
+    `constant` [input width] reads 1 from every input. Rotated, that gives a score which peaks one position back.
+    """
+    width = attention.head_width
+    turns = frequencies[: max(width // 8, 1)].to(constant.device)
+    query, key = turns.new_zeros(2, 2, width // 2)
+    query[0, : len(turns)] = 1
+    key[:, : len(turns)] = torch.stack([turns.cos(), turns.sin()])
+    size = (40 * width**0.5 / len(turns)) ** 0.5  # a peak of 40, which beats its neighbours by about 4
+    attention.q_proj.weight[:width] = size * query.flatten().outer(constant)
+    attention.k_proj.weight[:width] = size * key.flatten().outer(constant)
+    attention.v_proj.weight[:width] = mark
+    attention.o_proj.weight[:, :width] = torch.eye(attention.o_proj.out_features, width, device=mark.device)

@@ -1,0 +1,1 @@
+"""Text that the base model generates for itself."""

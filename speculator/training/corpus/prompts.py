@@ -1,0 +1,141 @@
+"""What the base model is asked, so that the corpus that it writes for itself is like a server's traffic."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from fms_fsdp.base.generation import Request, Turn
+from fms_fsdp.base.models.description import BaseDescription
+from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.prepare.encoding import encode_continuation
+from fms_fsdp.data.rows.examples import BadRow
+from fms_fsdp.errors import UserError
+
+# Left alone, a model asks much the same few questions. These first words send it in different directions.
+OPENERS = yaml.safe_load(Path(__file__).with_name("openers.yaml").read_text(encoding="utf-8"))
+PASSAGE_SHARE, FOLLOW_UP_SHARE = 0.3, 0.2
+# One shard in so many has a system prompt. Its rows share it, so it is read once.
+SYSTEM_INTERVAL = 4
+TOP_K = 40
+# The user's text is sampled for variety. Answers are what the model says when it is served, greedily or not.
+QUESTION_TEMPERATURE = 1.0
+ANSWER_TEMPERATURES = 0.0, 0.7
+LONGEST_QUESTION, LONGEST_PASSAGE = 128, 512
+# By default a model that reasons may write this many times as much, or its answers would end inside their reasoning.
+REASONING_FACTOR = 12
+# Tokenizers number their commoner pieces first. Topics are words that come between these.
+TOPIC_IDS = range(1000, 32000)
+
+
+def latest_answer(answer_length: int) -> int:
+    """The most tokens that the model writes before a chat's last answer."""
+    return answer_length + min(answer_length // 4, LONGEST_QUESTION) * 3 // 2
+
+
+@dataclass(frozen=True)
+class CorpusPrompts:
+    """The requests of the corpus, as a function of their place in it."""
+
+    base: BaseDescription
+    answer_length: int
+    seed: int
+    temperature: float | None = None  # of the answers
+
+    def request(self, shard: int, row: int) -> Request:
+        random, length = np.random.default_rng([self.seed, 4, shard, row]), self.answer_length
+        temperature = float(random.choice(ANSWER_TEMPERATURES)) if self.temperature is None else self.temperature
+        before, after = self._around_question(shard)
+        passage = random.random() < PASSAGE_SHARE
+        opener, task = self._opener("passages" if passage else "questions", random)
+        limit = min(length // 2, LONGEST_PASSAGE) if passage else min(length // 4, LONGEST_QUESTION)
+        start = self.base.tokenizer.encode(
+            _joined(before, opener), add_special_tokens=not self.base.tokenizer.chat_template
+        )
+        # A served model never writes the question, so it is no target. But a passage is text such as it writes too.
+        question = Turn(
+            start or [min(self.base.end_tokens, default=0)],
+            limit,
+            QUESTION_TEMPERATURE,
+            passage or not after,
+            self._question_ends,
+        )
+        turns = [question, Turn(self._tokens(task + after), length, temperature)]
+        if self._around_follow_up and not passage and random.random() < FOLLOW_UP_SHARE / (1 - PASSAGE_SHARE):
+            before, after = self._around_follow_up
+            given = self._tokens(_joined(before, self._opener("follow_ups", random)[0]))
+            turns += [
+                replace(question, given=given, limit=limit // 2),
+                Turn(self._tokens(after), length * 3 // 4, temperature),
+            ]
+        return Request(self._fitted(turns), [self.seed, 5, shard, row])
+
+    def _opener(self, kind: str, random: np.random.Generator) -> tuple[str, str]:
+        """The user's text before and after what the model adds to it."""
+        text = OPENERS[kind][random.integers(len(OPENERS[kind]))]
+        topic = self._topics[random.integers(len(self._topics))]
+        before, _, after = text.format(topic=topic, number=random.integers(10, 100), more="\0").partition("\0")
+        return before, after
+
+    def _fitted(self, turns: list[Turn]) -> list[Turn]:
+        """Shortened to fit the model's context."""
+        room = self.base.context_length - sum(len(turn.given) for turn in turns) - len(turns)
+        share = min(room / sum(turn.limit for turn in turns), 1)
+        return [replace(turn, limit=max(int(share * turn.limit), 1)) for turn in turns]
+
+    def _tokens(self, text: str) -> list[int]:
+        return encode_continuation(self.base.tokenizer, text)
+
+    @cached_property
+    def _topics(self) -> list[str]:
+        tokenizer = self.base.tokenizer
+        pieces = tokenizer.convert_ids_to_tokens(list(TOPIC_IDS[: max(len(tokenizer) - TOPIC_IDS.start, 0)]))
+        # The mark is a space, in byte-level and SentencePiece vocabularies.
+        return [piece[1:] for piece in pieces if piece and re.fullmatch("[Ġ▁][A-Za-z]{5,}", piece)] or ["it"]
+
+    def _around_question(self, shard: int) -> tuple[str, str]:
+        """The text before a question, and that between it and the answer."""
+        plain, *others = self._openings
+        number, place = divmod(shard, SYSTEM_INTERVAL)
+        return others[number % len(others)] if others and place == SYSTEM_INTERVAL - 1 else plain
+
+    @cached_property
+    def _openings(self) -> list[tuple[str, str]]:
+        """With no system prompt, and then with each that suits the template and the context."""
+        try:
+            openings = [self._template.around_question()]
+        except BadRow as fault:
+            raise UserError(
+                f"The model cannot write its own corpus, since a plain question {fault}. Give --data_path, or another "
+                "--chat_template."
+            ) from None
+        systems: list[dict[str, Any]] = OPENERS["systems"] if self.base.tokenizer.chat_template else []
+        for system in systems:
+            with suppress(BadRow):
+                before, after = self._template.around_question(system["content"], system.get("tools"))
+                openings += [(before, after)] * (len(self._tokens(before)) < self.base.context_length // 4)
+        return openings
+
+    @cached_property
+    def _around_follow_up(self) -> tuple[str, str] | None:
+        return self._template.around_follow_up()
+
+    @cached_property
+    def _question_ends(self) -> frozenset[int]:
+        """The user's turn often closes with a token that is no end token of the model's."""
+        closing = self._tokens(self._openings[0][1])
+        return frozenset({*closing[:1], *set(closing).intersection(self.base.tokenizer.get_added_vocab().values())})
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self.base.tokenizer)
+
+
+def _joined(markup: str, opener: str) -> str:
+    """A space belongs to the token after it."""
+    return markup + opener if opener else markup.rstrip(" ")

@@ -1,0 +1,73 @@
+"""From the drafter flags to a shape. Each flag is obeyed, refused, or said to have no effect."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from fms_fsdp.errors import UserError
+from fms_fsdp.options import fields, subset
+from speculator.drafters import FAMILIES
+from speculator.drafters.draft_vocabulary import weight_sizes
+from speculator.drafters.interface import Drafter
+from speculator.settings.drafter import DrafterSettings
+
+log = logging.getLogger(__name__)
+
+
+def new_shape(model_config: Any, config: DrafterSettings) -> Any:
+    family = FAMILIES[config.family]
+    flags = config if family.reduces_vocabulary else replace(config, draft_vocab_size=None)
+    return family.shape_for(model_config, subset(flags, family.Settings))
+
+
+def as_begun(shape: Any, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
+    """A run keeps what no flag decides, since another release may choose otherwise."""
+    names = ["taps", "rope_theta", "inner_width", "key_heads"]
+    names += [] if given.speculator_attention_heads else ["heads", "head_width"]
+    names += [] if given.speculator_width else ["width"]
+    kept = {name: trained[name] for name in names if trained and name in trained and hasattr(shape, name)}
+    return replace(shape, **{name: tuple(x) if isinstance(x, list) else x for name, x in kept.items()})
+
+
+def inherited_shape(drafter: Drafter, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
+    """The drafter's shape, with the changes that its weights allow: another vocabulary, and often another depth."""
+    family, shape, trained = type(drafter), drafter.shape, trained or {}
+    deeper = replace(shape, depth=trained.get("depth", given.n_speculator_heads or shape.depth))
+    if weight_sizes(family, deeper) == weight_sizes(family, shape):
+        shape = deeper
+    size = _flags(given, shape.vocab_size).get("draft_vocab_size", shape.draft_vocab_size)
+    size = trained.get("draft_vocab_size", size)
+    return replace(shape, draft_vocab_size=size) if family.reduces_vocabulary else shape
+
+
+def unused_flags(given: DrafterSettings, family: str) -> dict[str, Any]:
+    """Warn of the flags that belong to other families, and give their defaults."""
+    own = {"engine", "drafter", "init_from", *(field.name for field in fields(FAMILIES[family].Settings))}
+    others = (field for field in fields(DrafterSettings) if field.name not in own)
+    unused = {field.name: field.default for field in others if getattr(given, field.name) != field.default}
+    for name in unused:
+        log.warning("--%s has no effect with --drafter=%s.", name, family)
+    return unused
+
+
+def check_obeyed(given: DrafterSettings, family: str, shape: Any, origin: str | None, resuming: bool) -> None:
+    """`origin` is where the drafter comes from, if it is not new."""
+    true, holder = {"drafter": family, **shape.settings()}, origin or f"the {family} drafter"
+    faults = [
+        f"--{name}={getattr(given, name)} cannot be obeyed, since {holder} has {name}={true[name]}"
+        for name, value in _flags(given, shape.vocab_size).items()
+        if true.get(name, value) != value
+    ]
+    if faults and resuming:  # Earlier releases took such flags, and wrote them to config.yaml.
+        log.warning("%s. The run goes on as it began.", "; ".join(faults))
+    elif faults:
+        cure = "train a new drafter, without --init_from or --ckpt_load_path" if origin else "choose another --drafter"
+        raise UserError(f"{'; '.join(faults)}. Leave that out, or {cure}.")
+
+
+def _flags(given: DrafterSettings, vocab_size: int) -> dict[str, Any]:
+    """Those that differ from their defaults, with the size that --draft_vocab_size stands for."""
+    flags = {f.name: value for f in fields(DrafterSettings) if (value := getattr(given, f.name)) != f.default}
+    if "draft_vocab_size" in flags:
+        flags["draft_vocab_size"] = min(flags["draft_vocab_size"] or vocab_size, vocab_size)
+    return flags

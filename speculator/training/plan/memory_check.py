@@ -1,0 +1,60 @@
+"""Refusing a run that will not fit, before its weights load."""
+
+from fms_fsdp.backends import backend_of
+from fms_fsdp.backends.devices import usable_memory
+from fms_fsdp.errors import UserError
+from fms_fsdp.mesh import World
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.estimate import ANSWERS, BASE, CHECKPOINT, CORPUS, DRAFTER, LIBRARIES, STAGES, Estimate
+
+SMALLER_DRAFTER = "Lower --speculator_width or --draft_vocab_size, or divide it over the ranks by --speculator_sharding"
+CURES = {
+    LIBRARIES: "Start fewer ranks, or give the job more memory",
+    BASE: "Divide it over more ranks with --sharding_strategy=tp or fsdp, use --base_dtype=bf16, or take"
+    " its hidden states from a server (see `speculator vllm`)",
+    DRAFTER: SMALLER_DRAFTER,
+    CHECKPOINT: SMALLER_DRAFTER,
+    CORPUS: "Lower --generation_batch_size or --answer_length",
+    ANSWERS: "Lower --answer_length",
+    STAGES[1]: "Lower --batch_size (--global_batch_size keeps a step's size) or --seq_length",
+    STAGES[2]: "Lower --stage2_batch_size or --stage2_seq_length",
+}
+
+
+def needs_blocks(config: TrainConfig) -> bool:
+    """Whether the settings alone show that the base model will run here. A server or stored states may spare that."""
+    if config.stage2_start_step is None:
+        stage1_alone = config.stage2_share == 0
+    else:
+        stage1_alone = config.stage2_start_step >= (config.num_steps or float("inf"))
+    replay_alone = config.data_path and stage1_alone
+    return not config.server and (config.regenerate or config.evaluate or not replay_alone)
+
+
+def check_memory(config: TrainConfig, world: World, blocks: bool | None = None) -> None:
+    """All ranks call this together: at the start, and again with `blocks` if those load unforeseen."""
+    capacity = min(world.gather(usable_memory(world.device, world.ranks_per_node)))
+    estimate = Estimate(config, world, capacity, needs_blocks(config) if blocks is None else blocks)
+    if problem := shortage(estimate):
+        raise UserError(f"{problem} `speculator plan` shows what takes the room.")
+
+
+def shortage(estimate: Estimate) -> str:
+    """Why the run does not fit, or nothing if it does."""
+    config, held = estimate.config, estimate.held()
+    phase, needed = max(estimate.totals().items(), key=lambda item: item[1])
+    parts = {DRAFTER: held[DRAFTER], phase: estimate.phases()[phase]}
+    fixed = held[LIBRARIES] + held[BASE]
+    if fixed > estimate.capacity or config.init_from or config.ckpt_load_path:  # whose shape is not known yet
+        needed, parts = fixed, {name: held[name] for name in (LIBRARIES, BASE)}
+    if needed <= estimate.capacity:
+        return ""
+    largest, place = (
+        max(parts, key=parts.__getitem__),
+        "GPU memory" if backend_of(estimate.device).has_own_memory else "memory",
+    )
+    what = f"the {largest}" if largest in held else f"the work {largest}"
+    return (
+        f"There is too little {place}: a rank needs about {needed / 1e9:,.1f} GB and may use "
+        f"{estimate.capacity / 1e9:,.1f}. Of that, {parts[largest] / 1e9:,.1f} GB is for {what}. {CURES[largest]}."
+    )
