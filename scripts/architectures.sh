@@ -3,4 +3,4 @@
 #   scripts/architectures.sh [NAME ...]      # the names are in tests/support/tiny_architectures.py
 set -euo pipefail
 cd "$(dirname "$0")/.."
-ARCHITECTURES="${*:-all}" exec python -m pytest tests/models/test_{published_architectures,architectures_on_ranks}.py
+ARCHITECTURES="${*:-all}" exec python -m pytest tests/base/test_{published_architectures,architectures_on_ranks}.py

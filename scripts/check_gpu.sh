@@ -7,7 +7,7 @@ export HF_HUB_OFFLINE=1 PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 python -c '
 import sys
 from fms_fsdp.errors import UserError
-from fms_fsdp.mesh import pick_device
+from fms_fsdp.backends.devices import pick_device
 try:
     pick_device("cuda")
 except UserError as error:
@@ -17,6 +17,6 @@ whole_gpu=tests/gpu/test_preset_memory.py
 OMP_NUM_THREADS=1 python -m pytest tests/gpu --ignore=$whole_gpu -q --tb=short -rs --numprocesses=auto --maxprocesses=12
 tests=$?
 python -m pytest $whole_gpu -q --tb=short -rP || tests=$?
-python scripts/benchmark.py --device cuda "$@" || exit
+python -m benchmarks --device=cuda "$@" || exit
 [ "$tests" = 0 ] && echo "The GPU tests passed." || echo "The GPU tests FAILED: see above."
 exit "$tests"

@@ -16,8 +16,8 @@ from unittest.mock import patch
 import torch
 
 import speculator
-from bench.scoring import answers, predicted_chain
-from bench.setting import Setting
+from benchmarks.scoring import answers, predicted_chain
+from benchmarks.setting import Setting
 from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.base.stored_traces import known_states, state_columns, text_of
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents

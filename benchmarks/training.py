@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import speculator
-from bench.plain import DEPTH, PlainRecipe, packed_rows, two_turns, write_corpus
-from bench.scoring import answers, predicted_chain
-from bench.setting import Setting
+from benchmarks.plain import DEPTH, PlainRecipe, packed_rows, two_turns, write_corpus
+from benchmarks.scoring import answers, predicted_chain
+from benchmarks.setting import Setting
 from fms_fsdp.optim.schedule import rate_factor
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import read_speculator

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from bench.llama_cpp import llama_cpp
-from bench.plain import continue_texts
-from bench.scoring import NEW_TOKENS, Decoder, ours, race
-from bench.setting import Setting
+from benchmarks.llama_cpp import llama_cpp
+from benchmarks.plain import continue_texts
+from benchmarks.scoring import NEW_TOKENS, Decoder, ours, race
+from benchmarks.setting import Setting
 from fms_fsdp.backends.timing import now, seconds_for
 from fms_fsdp.backends.x86.recording import Recording
 from fms_fsdp.base.models.interface import BaseModel

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import httpx2
 import torch
 
-from bench.setting import Setting
+from benchmarks.setting import Setting
 from fms_fsdp.base.generation import Request
 from speculator.decoding.decoder import Sampling
 from speculator.export.gguf.base import write_base

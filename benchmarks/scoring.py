@@ -10,7 +10,7 @@ from fms_fsdp.backends.timing import now
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import Trace
-from speculator.decoding.decoder import Sampling, decode, replay, tokens_of
+from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import Strategy
 from speculator.drafters.interface import Drafter
 from speculator.evaluation.answers import WARM_UP_TOKENS
@@ -29,16 +29,6 @@ def answers(base: BaseModel, prompts: list[list[int]], layers: Iterable[int], te
         for row, length in enumerate((trace.documents == 0).sum(1).tolist()):
             rows.append(trace.select(slice(row, row + 1), length))
     return rows
-
-
-def acceptance(strategy: Strategy, traces: list[Trace]) -> float:
-    """Of the decoder's own drafting, step by step along these answers."""
-    tokens = passes = 0
-    for trace in traces:
-        prompt, answer = trace.tokens[~trace.mask].tolist(), trace.tokens[trace.mask].tolist()
-        tokens += len(answer) - 1
-        passes += len(list(replay(strategy, prompt, answer, strategy.features(trace.states)[0]))) - 1
-    return tokens / passes
 
 
 @torch.no_grad()

@@ -1,13 +1,11 @@
-"""Measure training, its steps, generation and decoding beside their baselines, and print a table.
+"""Measure parts of the product beside their baselines, and print a table.
 
-    python scripts/benchmark.py training step generation --prompts=FILE
-    python scripts/benchmark.py eagle3_step --speculators_python=PYTHON
-    python scripts/benchmark.py decoding --speculator_path=RUN --prompts=FILE --llama_server=PROGRAM
-    PYTHONPATH=.venv/speculators python scripts/benchmark.py race --run=RUN --prompts=FILE
-    python scripts/benchmark.py --device cuda
+    python -m benchmarks                    # the quick parts
+    python -m benchmarks decoding --speculator_path=RUN --prompts=FILE --llama_server=PROGRAM
+    PYTHONPATH=.venv/speculators python -m benchmarks race --run=RUN --prompts=FILE
+    python -m benchmarks --device=cuda      # on a random model of Llama 3.1 8B's shape, with no network
 
-The last takes a random model of Llama 3.1 8B's shape, and needs no network. Other flags go to the parts in bench/ that
-have them. Each part's result joins those already in `folder`/benchmark.json.
+Other flags go to the parts that have them. Each part's result joins those already in `folder`/benchmark.json.
 """
 
 import inspect
@@ -20,18 +18,22 @@ from typing import Any
 import fire
 import torch
 
-from bench.decoding import decoding, drafting, plain_decoding, verification
-from bench.generation import generation
-from bench.race import race
-from bench.setting import RANDOM, Setting
-from bench.steps import eagle3_step, stages, step
-from bench.training import training
+from benchmarks.corpus import corpus
+from benchmarks.data import prepare, stream
+from benchmarks.decoding import decoding, drafting, plain_decoding, verification
+from benchmarks.memory import checkpoint, memory
+from benchmarks.prefill import general_path, prefill
+from benchmarks.race import race
+from benchmarks.setting import RANDOM, Setting
+from benchmarks.steps import stages, step
+from benchmarks.training import training
 from fms_fsdp.backends.devices import fast_dtype, pick_device
 from fms_fsdp.terminal import take_terminal
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 
-QUICK_PARTS = step, stages, generation, verification, plain_decoding, drafting
-PARTS = {part.__name__: part for part in (*QUICK_PARTS, training, eagle3_step, decoding, race)}
+QUICK_PARTS = corpus, step, stages, verification, plain_decoding, drafting
+OTHER_PARTS = prefill, general_path, decoding, stream, prepare, checkpoint, memory, training, race
+PARTS = {part.__name__: part for part in QUICK_PARTS + OTHER_PARTS}
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": RANDOM}
 
 

@@ -1,13 +1,13 @@
-"""Writing a corpus: our loop against batched `generate` and llama.cpp, and against the machine's matmul speed."""
+"""Generating a corpus: our loop against batched `generate` and llama.cpp, and against the machine's matmul speed."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bench.llama_cpp import llama_cpp
-from bench.plain import run_requests, two_turns
-from bench.setting import Setting
+from benchmarks.llama_cpp import llama_cpp
+from benchmarks.plain import run_requests, two_turns
+from benchmarks.setting import Setting
 from fms_fsdp.backends.timing import now, peak_flops
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.models.interface import BaseModel
@@ -18,7 +18,7 @@ STOCK_BATCHES = {"cpu": (64, 128, 256), "cuda": (128, 256)}
 LLAMA_CPP_SLOTS = 32
 
 
-def generation(
+def corpus(
     setting: Setting, stock_batches: Sequence[int] | None = None, llama_server: str | None = None
 ) -> dict[str, Any]:
     """Training targets a second, over one whole shard of the corpus. Ours also keeps the hidden states."""
@@ -59,7 +59,7 @@ def generation(
 def _requests(setting: Setting, count: int) -> list[Request]:
     length = setting.config().answer_length
     if setting.tokenizer:
-        corpus = CorpusPrompts(setting.base, length, 0)
-        return [corpus.request(0, row) for row in range(count)]
-    prompts = np.random.default_rng(0).integers(setting.base.config.vocab_size, size=(count, 64)).tolist()
-    return [Request([Turn(prompt, length)], [row]) for row, prompt in enumerate(prompts)]
+        prompts = CorpusPrompts(setting.base, length, 0)
+        return [prompts.request(0, row) for row in range(count)]
+    tokens = np.random.default_rng(0).integers(setting.base.config.vocab_size, size=(count, 64)).tolist()
+    return [Request([Turn(prompt, length)], [row]) for row, prompt in enumerate(tokens)]

@@ -1,10 +1,7 @@
 """Training steps against their baselines: the drafter's alone, and whole ones with the base model."""
 
 import gc
-import json
 import re
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -13,8 +10,8 @@ from typing import Any
 
 import torch
 
-from bench.plain import DEPTH, PlainRecipe
-from bench.setting import Setting
+from benchmarks.plain import DEPTH, PlainRecipe
+from benchmarks.setting import Setting
 from fms_fsdp.backends.timing import Stopwatch, peak_flops, seconds_for
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.stream.rows import DummyStream
@@ -110,16 +107,6 @@ def stages(setting: Setting) -> dict[str, Any]:
         "speed_ratios": {name: plain[name.removesuffix("_replayed")] / seconds for name, seconds in ours.items()},
         "stage1_tokens_per_second": tokens / ours["stage1"],
         "stage1_mfu": flops / ours["stage1"] / peak_flops(base.device, base.embedding.dtype),
-    }
-
-
-def eagle3_step(setting: Setting, speculators_python: str, steps: int = 8) -> dict[str, Any]:
-    """Against the `speculators` package. That script stands alone, since the package's own Python runs it too."""
-    script = Path(__file__).parents[1] / "benchmark_eagle3_step.py"
-    flags = [f"--speculators_python={speculators_python}", f"--device={setting.device.type}", f"--steps={steps}"]
-    return {
-        dtype: json.loads(subprocess.check_output([sys.executable, script, *flags, f"--dtype={dtype}"]))
-        for dtype in ("bfloat16", "float32")
     }
 
 

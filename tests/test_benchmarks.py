@@ -8,9 +8,9 @@ import pytest
 import torch
 from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
-import benchmark
-from bench import setting, steps
-from bench.plain import DEPTH, PlainRecipe, run_requests
+from benchmarks import __main__ as benchmark
+from benchmarks import data, setting, steps
+from benchmarks.plain import DEPTH, PlainRecipe, run_requests
 from fms_fsdp.base.generation import Request, Turn, generate
 from speculator.training.objective.alignment import Objective, ObjectiveOptions, align
 
@@ -49,3 +49,12 @@ def test_all_decoders_in_the_race_give_one_text(tiny_folder, finished_run, tmp_p
     result = json.loads((tmp_path / "benchmark.json").read_text())["decoding"]
     mismatches = {name: figures["mismatches"] for name, figures in result["race"].items()}
     assert mismatches == dict.fromkeys(["ours", "generate", "prompt_lookup", "assistant_model"], 0)
+
+
+def test_the_parts_on_chats_and_data_run(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "IDS_EACH", 60)
+    parts = "prefill", "general_path", "stream", "prepare", "checkpoint"
+    sizes = {"lengths": [400], "rows": 10, "tokens": 10**5, "shards": 3, "characters": 5000, "megabytes": 4}
+    benchmark.main(*parts, model_path=tiny_folder, folder=tmp_path, new_tokens=2, mean_words=20, **sizes)
+    results = json.loads((tmp_path / "benchmark.json").read_text())
+    assert results.keys() >= set(parts) and results["prefill"]["400 tokens"]["top_token_agreement"] > 0.9

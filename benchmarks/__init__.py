@@ -1,0 +1,1 @@
+"""Each part measures one job beside its baseline, in one run. `python -m benchmarks` runs them."""
