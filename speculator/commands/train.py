@@ -4,34 +4,27 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
-from fms_fsdp.base.generation import generate
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.requests import Request, Turn
-from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.prepare.preparation import check_source
-from fms_fsdp.data.prompts import Prompt, read_prompts
-from fms_fsdp.folders import keep_if_changed, write_json
+from fms_fsdp.data.prompts import Prompt
+from fms_fsdp.folders import keep_if_changed
 from fms_fsdp.mesh import DTYPES, World, join_world
 from fms_fsdp.options import subset
 from fms_fsdp.trackers import check_tracker
-from speculator.commands.opening import check_base, decodes, describe_base, for_decoding, open_base, open_tokenizer
+from speculator.commands.opening import check_base, describe_base, for_decoding, open_base, open_tokenizer
 from speculator.commands.runners import choose_runner, open_server
-from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
-from speculator.decoding.drafting import FrozenDrafter, Strategy
+from speculator.decoding.decoder import Sampling, decode, tokens_of
+from speculator.decoding.drafting import Strategy
 from speculator.drafters import family_of
-from speculator.drafters.interface import Drafter
-from speculator.drafters.model_card import FIGURES
-from speculator.drafters.stored import Speculator, read_speculator, write_speculator
-from speculator.evaluation import measure
-from speculator.evaluation.answers import untimed_answers
+from speculator.drafters.stored import read_speculator
+from speculator.evaluation.closing import evaluate_run
 from speculator.evaluation.html_report import Run, is_report, write_report
 from speculator.evaluation.stored_figures import is_evaluation
-from speculator.evaluation.text_report import summary
 from speculator.export import export, is_export
 from speculator.export.engines import ENGINES
 from speculator.settings.resolved import Resolved
@@ -46,7 +39,6 @@ from speculator.training.traces.runner import Runner
 log = logging.getLogger(__name__)
 SMOKE_PROMPTS = {"chat": "Give me three tips for making a good chicken soup.", "code": "def bubble_sort(items):\n"}
 SMOKE_TOKENS = 100
-Generate = Callable[..., Trace]
 
 
 def train(config: TrainConfig) -> RunFolder:
@@ -75,16 +67,13 @@ def train(config: TrainConfig) -> RunFolder:
                 load()
         speculator = train_speculator(base, runner, world, plan, folder)
         if config.evaluate and extracting:
-            result = _evaluate_untimed(runner.generate, base, speculator.drafter, config)
-            result |= _before(runner.generate, base, speculator.drafter, config)
-            if world.leader:
-                _record(result, speculator, folder)
+            evaluate_run(base, speculator, folder, world, config.eval_prompts, config.eval_tokens, runner.generate)
         elif config.evaluate:
             del runner
             exact = for_decoding(plan.config, world)
             if exact.base_dtype and DTYPES[exact.base_dtype] != base.embedding.dtype:
                 load = partial(open_base, exact, world)  # which frees the model that training used
-            _evaluate(load(), speculator, config, folder)
+            evaluate_run(load(), speculator, folder, world, config.eval_prompts, config.eval_tokens)
         if world.leader:
             write_report([Run.read(folder.path)], folder.report)
         log.info("The speculator is in %s, and the report in %s.", folder.speculator, folder.report)
@@ -111,40 +100,6 @@ def _load_model(config: Resolved, base: BaseDescription, world: World) -> BaseMo
     if config.smoke_test != "none":
         _smoke_test(model, config.smoke_test or "chat", partial(_decoded_answer, model))
     return model
-
-
-def _evaluate(model: BaseModel, speculator: Speculator, config: TrainConfig, folder: RunFolder) -> None:
-    if not decodes(model):
-        return
-    prompts = read_prompts(str(measure.BUILT_IN_PROMPTS), limit=config.eval_prompts)
-    strategy = speculative_strategy(model, speculator.drafter)
-    result = measure.evaluate(model, strategy, prompts, Sampling(config.eval_tokens))
-    result |= _before(partial(generate, model), model, speculator.drafter, config)
-    if model.layout.world.leader:
-        _record(result, speculator, folder)
-
-
-def _before(write: Generate, base: BaseDescription, trained: Drafter, config: TrainConfig) -> dict[str, float]:
-    """What the drafter that the model ships with, if any, does on the same prompts."""
-    if (shipped := trained.pretrained(base, trained.shape)) is None:
-        return {}
-    result = _evaluate_untimed(write, base, shipped, config)
-    return {"chain_acceptance_length_before": result["chain_acceptance_length"]}
-
-
-def _evaluate_untimed(write: Generate, base: BaseDescription, drafter: Drafter, config: TrainConfig) -> dict[str, Any]:
-    """Drafts along plain answers. With no pass to time, the tree is as large as the drafter's chain."""
-    prompts = read_prompts(str(measure.BUILT_IN_PROMPTS), limit=config.eval_prompts)
-    costs = [1.0] * (drafter.shape.depth + 1)
-    strategy = Strategy(FrozenDrafter(drafter, base), lookup=True, costs=costs)
-    answer = partial(untimed_answers, write, base.config.vocab_size)
-    return measure.measure_answers(base, strategy, answer, prompts, Sampling(config.eval_tokens))
-
-
-def _record(result: dict[str, Any], speculator: Speculator, folder: RunFolder) -> None:
-    write_json(folder.evaluation, result)
-    write_speculator(replace(speculator, figures={key: result[key] for key in FIGURES}), folder.speculator)
-    print(summary(result))
 
 
 def _smoke_test(base: BaseDescription, kind: str, answer_to: Callable[[list[int]], list[int]]) -> None:
