@@ -1,5 +1,8 @@
 """NVIDIA's GPUs."""
 
+import torch
+
+from fms_fsdp.backends.graphs import CudaGraphs, Graphs
 from fms_fsdp.backends.plain import Plain
 
 
@@ -19,3 +22,14 @@ class Cuda(Plain):
     drops_hidden_keys = False  # finding them would be a host sync
     few_queries = 64
     overlapped_tokens = 4096
+
+    prefill_tokens = 4096
+    prefix_cache_bytes = 4e9
+    generation_bytes = 32e9  # enough for 256 rows of an 8B model
+    cache_bucket = 256
+
+    def packs(self, dtype: torch.dtype) -> bool:
+        return False
+
+    def capture(self, name: str) -> Graphs:
+        return CudaGraphs(name)

@@ -14,11 +14,12 @@ from transformers.pytorch_utils import Conv1D
 from fms_fsdp.backends.batch_attention import attend_in_place, is_laid_out
 from fms_fsdp.backends.fast_paths import agrees
 from fms_fsdp.backends.flash import PackedRows
+from fms_fsdp.backends.layers import set_forwards
+from fms_fsdp.backends.plain import Linear
 from fms_fsdp.backends.x86.cache_attention import attend, suits_attention
 from fms_fsdp.backends.x86.int8 import Int8Linear, suits_int8
 from fms_fsdp.backends.x86.panels import panel_linear
 
-Linear = Callable[[Tensor], Tensor]
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.
 FEW_QUERIES = 64
@@ -135,10 +136,3 @@ def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> It
         yield
     finally:
         set_forwards(before)
-
-
-def set_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> None:
-    for module, forward in forwards.items():
-        vars(module).pop("forward", None)
-        if forward:
-            vars(module)["forward"] = forward

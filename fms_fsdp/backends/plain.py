@@ -1,5 +1,15 @@
 """Plain torch on a CPU, which every other backend builds on."""
 
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fms_fsdp.backends.graphs import Graphs
+
+Linear = Callable[[Tensor], Tensor]
+
 
 class Plain:
     label = "CPU"
@@ -27,3 +37,50 @@ class Plain:
     few_queries = 1
     # A server's text is read so many tokens at a time, while it writes the rest.
     overlapped_tokens = 768
+
+    # A prefill under a mask takes so many tokens in a forward pass.
+    prefill_tokens = 1024
+    # Shared prefixes are kept up to this size, beside those of the text at hand.
+    prefix_cache_bytes = 1e9
+    # A batch of generation may take this much.
+    generation_bytes = 2e9
+    # Slots of the KV cache that attention reads together; see KVCache.
+    cache_bucket = 1
+
+    def packs(self, dtype: torch.dtype) -> bool:
+        """Whether `linear` is quicker than torch's layer on weights of this type."""
+        is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+        return is_native and torch.backends.mkldnn.is_available()
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """A frozen linear layer, laid out once for the kernel.
+
+        torch's own repacks the weights on every call with two rows or more, which doubles the cost of verifying a
+        draft. Packed once, a few rows cost about as much as one: the time to read the weights.
+        """
+        if not self.packs(weight.dtype):
+            return lambda values: F.linear(values, weight, bias)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 8)
+        return lambda values: torch.ops.mkldnn._linear_pointwise.default(values, packed, bias, "none", [], "")
+
+    def has_int8(self, weight: Tensor) -> bool:
+        return False
+
+    def rounded_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """In 8 bits where the backend `has_int8`, for work that need not be exact."""
+        return self.linear(weight, bias)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+        """[rows, tokens, heads, width], from tensors that are [rows, heads, tokens or slots, width].
+
+        The mask is added to the scores. None stands for a causal one, on a first pass or for a single token.
+        """
+        is_causal = mask is None and query.shape[2] > 1
+        output = F.scaled_dot_product_attention(
+            query, key.to(query), value.to(query), mask, is_causal=is_causal, scale=scale, enable_gqa=True
+        )
+        return output.transpose(1, 2).contiguous()
+
+    def capture(self, name: str) -> Graphs | None:
+        """What replays forward passes with no Python in between, if anything. `name` begins its warnings."""
+        return None
