@@ -27,7 +27,7 @@ from fms_fsdp.data.stream.packing import pack
 from fms_fsdp.data.stream.rows import Stream
 from fms_fsdp.optim.muon import orthogonalised
 from speculator.drafters.draft_vocabulary import commonest_tokens
-from speculator.drafters.eagle3 import eagle3_taps
+from speculator.drafters.eagle3 import eagle3_layers
 from speculator.drafters.interface import Drafter
 from speculator.storage.locate import find_speculator
 
@@ -60,7 +60,9 @@ def race(
         flags = {"data_path": folder, "stage2_share": 0, "evaluate": False, "smoke_test": "none", "engine": "vllm"}
         path = speculator.train(setting.model_path, minutes=budget, ckpt_save_path=setting.folder / name, **flags)
         drafters[name] = find_speculator(str(path), base).drafter
-    traces = answers(base, setting.prompt_tokens, {layer for drafter in drafters.values() for layer in drafter.taps})
+    traces = answers(
+        base, setting.prompt_tokens, {layer for drafter in drafters.values() for layer in drafter.aux_layers}
+    )
     chains = {name: predicted_chain(drafter.to(base.device), base, traces) for name, drafter in drafters.items()}
     return {
         "held_out_chain_by_rate": tried,
@@ -72,10 +74,10 @@ def race(
 class _Package:
     def __init__(self, setting: Setting, corpus: Corpus, vocabulary: int) -> None:
         self.setting, self.corpus, self.base = setting, corpus, setting.decoding_base
-        self.taps = eagle3_taps(self.base.config.num_hidden_layers)
+        self.aux_layers = eagle3_layers(self.base.config.num_hidden_layers)
         self.vocabulary = commonest_tokens(corpus.token_counts(), vocabulary)
         fingerprint = next(name for name in corpus.columns if name.startswith("state_")).rpartition("_")[2]
-        self.columns = state_columns({FINAL, *self.taps}, fingerprint)
+        self.columns = state_columns({FINAL, *self.aux_layers}, fingerprint)
 
     def held_out(self) -> list[Trace]:
         stream = self._stream(held_out=True)
@@ -117,7 +119,9 @@ class _Package:
         flags = {"verifier_name_or_path": self.setting.model_path, "speculator_type": "eagle3", "lr": rate}
         if self.base.device.type == "cpu":  # its own attention and its fused loss need a GPU
             flags |= {"draft_attn_impl": "sdpa", "loss_implementation": "eager"}
-        return argparse.Namespace(**TrainConfig.from_flat(flags | {"target_layer_ids": list(self.taps)}).flatten())
+        return argparse.Namespace(
+            **TrainConfig.from_flat(flags | {"target_layer_ids": list(self.aux_layers)}).flatten()
+        )
 
     def _stream(self, held_out: bool = False) -> Stream:
         """A step has as many tokens as ours. Its default of 8,192 would leave it few steps."""
@@ -130,7 +134,7 @@ class _Package:
         return replace(text_of([pack(pieces)]), states=known_states([pieces])).to(self.base.device)
 
     def _inputs(self, trace: Trace) -> tuple[torch.Tensor, ...]:
-        features = torch.cat([trace.states[layer] for layer in self.taps], dim=-1)[:, :-1].float()
+        features = torch.cat([trace.states[layer] for layer in self.aux_layers], dim=-1)[:, :-1].float()
         same = trace.documents[:, 1:] == trace.documents[:, :-1]
         ids = (
             trace.tokens[:, 1:],

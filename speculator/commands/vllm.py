@@ -24,5 +24,5 @@ def vllm(config: VllmConfig) -> None:
         start = choose_start(describe_base(alone, World()), alone, config)
     else:  # which needs no weights
         start = Start(config.family, new_shape(model_config, alone))
-    ids = [layer_id(layer, model_config.num_hidden_layers) for layer in (FINAL, *start.taps)]
+    ids = [layer_id(layer, model_config.num_hidden_layers) for layer in (FINAL, *start.aux_layers)]
     print(serve_command(name, ids, Path(config.hidden_states_path).expanduser().absolute(), config.trust_remote_code))

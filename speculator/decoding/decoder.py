@@ -81,7 +81,7 @@ def speculative_strategy(
     """The drafter together with lookup, in a tree of the given size or of whatever size pays here."""
     if tree_size is None and not base.rolls_back:  # then no pass can be timed
         tree_size = draft_tokens or drafter.shape.depth
-    costs = measure_costs(base, drafter.taps) if tree_size is None else [1.0] * (tree_size + 1)
+    costs = measure_costs(base, drafter.aux_layers) if tree_size is None else [1.0] * (tree_size + 1)
     return Strategy(FrozenDrafter(drafter, base, draft_tokens), lookup=True, costs=costs, branches=base.fast_path)
 
 
@@ -118,7 +118,7 @@ def _passes(
     yield latest
     while len(text) < end and text[-1] not in base.end_tokens:
         tree, past = drafting.propose(text, latest.features, end - len(text) - 1), cache.length
-        states = run_tree(base, tree, cache, strategy.taps)
+        states = run_tree(base, tree, cache, strategy.aux_layers)
         logits = base.logits(states[FINAL][0, : len(tree.tokens)])
         path, tokens = tree.verify(sampling.picker(logits, [len(text) + depth for depth in tree.depths]))
         kept = next((count for count, token in enumerate(tokens, 1) if token in base.end_tokens), len(tokens))
@@ -134,7 +134,7 @@ def read_prompt(base: BaseModel, strategy: Strategy, prompt: list[int], cache: K
     tokens, positions, features = torch.tensor([prompt]), torch.arange(len(prompt)), []
     for part in positions.split(PREFILL_TOKENS):
         visible = (part[:, None] >= positions[: part[-1] + 1])[None] if cache.length else None
-        states = base.run(tokens[:, part], part[None], visible, cache, strategy.taps)
+        states = base.run(tokens[:, part], part[None], visible, cache, strategy.aux_layers)
         features.append(strategy.features(states)[0])
     return states[FINAL][:, -1], torch.cat(features)
 

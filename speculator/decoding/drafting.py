@@ -38,8 +38,8 @@ class Strategy:
         return cls(drafter, costs=[1.0] * (drafter.module.shape.depth + 1), breadth=1, min_probability=0.0)
 
     @property
-    def taps(self) -> tuple[int, ...]:
-        return self.drafter.module.taps if self.drafter else ()
+    def aux_layers(self) -> tuple[int, ...]:
+        return self.drafter.module.aux_layers if self.drafter else ()
 
     def features(self, states: dict[int, Tensor]) -> Tensor:
         return self.drafter.module.features(states) if self.drafter else next(iter(states.values()))[..., :0]

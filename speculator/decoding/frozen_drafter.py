@@ -18,7 +18,7 @@ from fms_fsdp.base.models.description import BaseDescription
 from speculator.decoding.guesses import Beam, Steps, Stepwise
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, State
-from speculator.drafters.layers.tables import Table
+from speculator.drafters.layers.embeddings import TokenMatrix
 from speculator.drafters.layers.whitening import WhitenedLinear
 
 # Steps that observe up to this many entries are captured. A GPU always observes so many, new or not, for one shape.
@@ -39,7 +39,7 @@ class FrozenDrafter:
         self.module.shape = replace(drafter.shape, depth=depth or drafter.shape.depth)
         self.heads = _pack(self.module) if packed else [partial(F.linear, weight=x) for x in self.module.heads()]
         self.device, self._dtype = base.device, dtype
-        self._feature_width = len(drafter.taps) * base.head.weight.shape[1]
+        self._feature_width = len(drafter.aux_layers) * base.head.weight.shape[1]
         self._spare_caches: list[DraftCache] = []
 
     def lend_cache(self, borrower: object) -> DraftCache:
@@ -91,7 +91,7 @@ def _pack(drafter: Drafter) -> list[Linear]:
     """Put its layers on the CPU's kernels, and give its heads. A draft need not be exact, and a step takes the time to
     read the weights, so they are rounded to 8 bits or to 16."""
     for layer in drafter.modules():
-        if isinstance(layer, Table):  # one product in place of two
+        if isinstance(layer, TokenMatrix):  # one product in place of two
             layer.weight.data, layer.frozen = layer.multiplied_out().to(layer.weight), None
         if isinstance(layer, WhitenedLinear):  # it magnifies its input's faintest directions, which 8 bits would lose
             weight = layer.multiplied_out()

@@ -12,20 +12,20 @@ from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.errors import UserError
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Drafter, Entries, State
+from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, fetch_anchor, recall_what_followed, regression
-from speculator.drafters.layers.tables import LMHead
+from speculator.drafters.layers.embeddings import LMHead
 from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
     Rotary,
     TransformerSettings,
     TransformerShape,
+    clamped_layers,
     common_shape,
     initialize_linears,
     sliding_shape,
-    tapped_layers,
 )
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
 
@@ -56,14 +56,14 @@ class DFlashShape(TransformerShape):
         return super().settings() | {"speculator_tables": "base", "sliding_window": self.sliding_window, **dspark}
 
 
-def dflash_taps(layers: int) -> tuple[int, ...]:
-    return tapped_layers(layers, (2, layers // 4, layers // 2, 3 * layers // 4, layers - 3))
+def dflash_layers(layers: int) -> tuple[int, ...]:
+    return clamped_layers(layers, (2, layers // 4, layers // 2, 3 * layers // 4, layers - 3))
 
 
 class DFlash(Drafter):
     Settings, Shape = DFlashSettings, DFlashShape
     learning_rate = 3e-3
-    entry_share = 0.5
+    anchor_share = 0.5
     export_names: ClassVar = {
         "embedding": "embed_tokens.weight",
         "head": "lm_head.weight",
@@ -108,7 +108,7 @@ class DFlash(Drafter):
             **common_shape(config, settings, config.hidden_size),
             **sliding_shape(settings.sliding_window, settings.speculator_layers),
             qk_norm=True,
-            taps=dflash_taps(config.num_hidden_layers),
+            taps=dflash_layers(config.num_hidden_layers),
             mask_token=min(end if isinstance(end, int) else end[0], config.vocab_size - 1),
             sample_from_anchor=settings.previous_token_rank > 0,
             previous_token_rank=settings.previous_token_rank,
@@ -128,24 +128,24 @@ class DFlash(Drafter):
     def prime(self, trace: Trace) -> None:
         """Start with slots that know their anchor, and that recall what followed it earlier in the text."""
         width, marks = self.shape.width, self.shape.head_width
-        tapped = [trace.states[layer].flatten(0, 1) for layer in self.taps]
+        tapped = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
         # Medians, since a text's first token dwarfs the others.
         sizes = torch.stack([states.float().square().mean(dim=-1).median() for states in tapped]).sqrt()
         self.feature_scale = 1 / sizes.clamp(min=1e-6).repeat_interleave(width)
         if not can_copy(self.shape):
             return
         text = upload(trace.tokens.flatten(), self.embedding.device)
-        known, anchors, mask = (
+        known, firsts, mask = (
             self.layers[0].input_layernorm(self.embedding[tokens])
             for tokens in (self.vocabulary[:FITTED_TOKENS], text, text.new_full((1,), self.shape.mask_token))
         )
         code = whitening(known)
         # The context's first columns tell its own token, as a slot's will tell the anchor.
         earliest = torch.cat([features[:, :width].clone() for features in self._normed_features(tapped)])
-        told = regression(earliest, anchors @ code[:marks].T)
+        told = regression(earliest, firsts @ code[:marks].T)
         self.fc.weight.mul_(2)[:marks] = F.pad(told, (0, self.fc.in_features - width))
         context = torch.cat([self.hidden_norm(self.fc(features)) for features in self._normed_features(tapped)])
-        fetch_anchor(self.layers[0].self_attn, anchors, mask, context, code)
+        fetch_anchor(self.layers[0].self_attn, firsts, mask, context, code)
         if self.shape.layers > 1:
             recall_what_followed(self.layers[1].self_attn, context, trace.states[FINAL].flatten(0, 1).float())
 
@@ -156,7 +156,7 @@ class DFlash(Drafter):
             yield F.rms_norm(features, features.shape[1:], eps=self.shape.eps)
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         return self.shape.taps
 
     @property
@@ -181,16 +181,16 @@ class DFlash(Drafter):
         logits = F.linear(hidden, self.head.to(output.dtype)).float()
         return logits + self.markov_w2(previous) if self.shape.previous_token_rank else logits
 
-    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        visible = Visibility(trace, entries.positions)
+    def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
+        visible = Visibility(trace, anchors.positions)
         context = self._observe(self.features(trace.states), visible.positions)
-        slots = self._draft(entries.tokens[..., 0], entries.pick(visible.positions) + 1, context, visible)
-        return self._output(slots[:, :, : entries.tokens.shape[-1]], entries.tokens)
+        slots = self._draft(anchors.tokens[..., 0], anchors.pick(visible.positions) + 1, context, visible)
+        return self._output(slots[:, :, : anchors.tokens.shape[-1]], anchors.tokens)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        new = self._observe(features[None], cache.entries)
-        context = [cache.write(layer, cache.entries, keys_values) for layer, keys_values in enumerate(new)]
-        slots = self._draft(tokens[None, -1:], cache.positions[:, -1:], context, cache.up_to(cache.entries[:, -1:]))
+        new = self._observe(features[None], cache.anchors)
+        context = [cache.write(layer, cache.anchors, keys_values) for layer, keys_values in enumerate(new)]
+        slots = self._draft(tokens[None, -1:], cache.positions[:, -1:], context, cache.up_to(cache.anchors[:, -1:]))
         return self.advance(cache, {"slots": slots[0]}, tokens[-1:], 0)
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
@@ -206,9 +206,9 @@ class DFlash(Drafter):
         context, rotation = self.hidden_norm(self.fc(features * self.feature_scale)), self.rotary(positions)
         return [layer.self_attn.keys_values(context, rotation) for layer in self.layers]
 
-    def _draft(self, anchors: Tensor, positions: Tensor, context: list[Tensor], visible: Any) -> Tensor:
-        """[rows, anchors, depth, width]: the slots that predict, of the block that starts at each anchor."""
-        block = F.pad(anchors[..., None], (0, self.shape.block - 1), value=self.shape.mask_token)
+    def _draft(self, firsts: Tensor, positions: Tensor, context: list[Tensor], visible: Any) -> Tensor:
+        """[rows, firsts, depth, width]: the slots that predict, of the block that starts at each anchor."""
+        block = F.pad(firsts[..., None], (0, self.shape.block - 1), value=self.shape.mask_token)
         hidden = self.embedding[block].to(self.norm.weight.dtype)
         rotation = self.rotary(positions[..., None] + torch.arange(self.shape.block, device=block.device))
         for index, (layer, shared) in enumerate(zip(self.layers, context)):

@@ -31,7 +31,7 @@ class DraftCache:
         return bool(self._stored)
 
     @property
-    def entries(self) -> Tensor:
+    def anchors(self) -> Tensor:
         """[1, new]: the positions of those features."""
         return self.positions[:, :-1]
 

@@ -12,20 +12,20 @@ from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.errors import UserError
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Drafter, Entries, State
+from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
-from speculator.drafters.layers.tables import Table
+from speculator.drafters.layers.embeddings import TokenMatrix
 from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
     Rotary,
     TransformerSettings,
     TransformerShape,
+    clamped_layers,
     common_shape,
     initialize_linears,
     sliding_shape,
-    tapped_layers,
 )
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
 
@@ -59,14 +59,14 @@ class Eagle3Shape(TransformerShape):
         return super().settings() | {"speculator_tables": "base" if self.table_width else "random", **own}
 
 
-def eagle3_taps(layers: int) -> tuple[int, ...]:
+def eagle3_layers(layers: int) -> tuple[int, ...]:
     """The paper's, which engines take where a drafter names none."""
-    return tapped_layers(layers, (2, layers // 2, layers - 3))
+    return clamped_layers(layers, (2, layers // 2, layers - 3))
 
 
-def later_taps(layers: int) -> tuple[int, ...]:
+def later_layers(layers: int) -> tuple[int, ...]:
     """A new drafter's. Later layers know more of what comes next, and of what is being copied."""
-    return tapped_layers(layers, (2, 2 * layers // 3, layers - 1))
+    return clamped_layers(layers, (2, 2 * layers // 3, layers - 1))
 
 
 def _evening(layers: Sequence[Tensor]) -> Tensor:
@@ -98,7 +98,7 @@ class Eagle3(Drafter):
         self.fc = nn.Linear(features, shape.width, bias=False)
         self.midlayer = Eagle3Layer(shape)
         self.norm = RMSNorm(shape.width, shape.eps)
-        self.lm_head = Table(shape.draft_vocab_size, shape.width, shape.table_width)
+        self.lm_head = TokenMatrix(shape.draft_vocab_size, shape.width, shape.table_width)
         self.rotary = Rotary(shape)
 
     @classmethod
@@ -108,7 +108,7 @@ class Eagle3(Drafter):
         return Eagle3Shape(
             **common_shape(config, settings, config.hidden_size, HEAD_WIDTH),
             **sliding_shape(settings.sliding_window, layers),
-            taps=later_taps(config.num_hidden_layers),
+            taps=later_layers(config.num_hidden_layers),
             rope_theta=ROPE_THETA,
             table_width=config.hidden_size if settings.speculator_tables == "base" else None,
             # Layers differ in size a hundredfold, and a text's first token dwarfs the others.
@@ -128,8 +128,8 @@ class Eagle3(Drafter):
 
     @torch.no_grad()
     def prime(self, trace: Trace) -> None:
-        """Start by copying. An entry holds token `t+1`, and the tapped layers still tell tokens `t` and `t-1`."""
-        tapped = [trace.states[layer].flatten(0, 1) for layer in self.taps]
+        """Start by copying. An anchor holds token `t+1`, and the tapped layers still tell tokens `t` and `t-1`."""
+        tapped = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
         if isinstance(self.input_norm, RMSNorm):
             self.input_norm.weight.copy_(_evening(tapped))
         width, head_width = self.shape.width, self.shape.head_width
@@ -164,7 +164,7 @@ class Eagle3(Drafter):
         shape, weights = replace(self.shape, fc_norm=False, norm_output=False), self.state_dict()
         if self.shape.fc_norm:
             tapped = self.input_norm(self.features(trace.states)[trace.mask]).split(shape.width, dim=-1)
-            own = torch.cat([weights.pop(f"fc_norm.{index}.weight") for index in range(len(self.taps))])
+            own = torch.cat([weights.pop(f"fc_norm.{index}.weight") for index in range(len(self.aux_layers))])
             weights["input_norm.weight"] = weights.get("input_norm.weight", 1) * _evening(tapped) * own
             shape = replace(shape, norm_before_fc=True)
         drafter = type(self)(shape)
@@ -172,32 +172,32 @@ class Eagle3(Drafter):
         return drafter.eval()
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         return self.shape.taps
 
     def heads(self) -> list[Tensor]:
         return [self.lm_head.head()]
 
-    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        tokens, visible = upload(trace.tokens, entries.positions.device), Visibility(trace, entries.positions)
-        # Every position is a key, but only the entries go through the rest of the layer.
+    def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
+        tokens, visible = upload(trace.tokens, anchors.positions.device), Visibility(trace, anchors.positions)
+        # Every position is a key, but only the anchors go through the rest of the layer.
         residual, inputs = self._inputs(self._fuse(self.features(trace.states)), tokens.roll(-1, dims=1))
         shared = self.midlayer.self_attn.keys_values(inputs, self.rotary(visible.positions))
-        positions = entries.pick(visible.positions)
-        states = [self._first(entries.pick(residual), entries.pick(inputs), positions, shared, visible)]
-        for depth in range(1, entries.tokens.shape[-1]):
-            states.append(self._next(states[-1], entries.tokens[..., depth], positions + depth, shared, visible))
+        positions = anchors.pick(visible.positions)
+        states = [self._first(anchors.pick(residual), anchors.pick(inputs), positions, shared, visible)]
+        for depth in range(1, anchors.tokens.shape[-1]):
+            states.append(self._next(states[-1], anchors.tokens[..., depth], positions + depth, shared, visible))
         return torch.stack([state["output"] for state in states], dim=2)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
         residual, inputs = self._inputs(self._fuse(features[None]), tokens[None, 1:])
-        shared = cache.write(0, cache.entries, self.midlayer.self_attn.keys_values(inputs, self.rotary(cache.entries)))
-        last = cache.entries[:, -1:]
+        shared = cache.write(0, cache.anchors, self.midlayer.self_attn.keys_values(inputs, self.rotary(cache.anchors)))
+        last = cache.anchors[:, -1:]
         state = self._first(residual[:, -1:], inputs[:, -1:], last, shared, cache.up_to(last))
         return {name: tensor[0] for name, tensor in state.items()}
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
-        row, last = {name: tensor[None] for name, tensor in state.items()}, cache.entries[:, -1:]
+        row, last = {name: tensor[None] for name, tensor in state.items()}, cache.anchors[:, -1:]
         row = self._next(row, tokens[None], last + depth, cache.read(0), cache.up_to(last))
         return {name: tensor[0] for name, tensor in row.items()}
 

@@ -1,6 +1,6 @@
 """What a family of drafters must give. The training loop and the decoder know nothing more.
 
-Entry `t` is the base model's features at `t` together with token `t+1`. From it, depth `d` is fed token `t+1+d` and
+Anchor `t` is the base model's features at `t` together with token `t+1`. From it, depth `d` is fed token `t+1+d` and
 predicts the next. Drafters return states; the objective alone aligns them with targets.
 """
 
@@ -52,15 +52,15 @@ class FamilyShape:
 
 
 @dataclass(frozen=True)
-class Entries:
-    """The entries of a trace to draft from, on the device. Rows with fewer are padded with entries that count for
+class Anchors:
+    """The anchors of a trace to draft from, on the device. Rows with fewer are padded with anchors that count for
     nothing."""
 
-    positions: Tensor  # [rows, entries]
-    tokens: Tensor  # [rows, entries, depth]: the token fed at each depth
+    positions: Tensor  # [rows, anchors]
+    tokens: Tensor  # [rows, anchors, depth]: the token fed at each depth
 
     def pick(self, values: Tensor) -> Tensor:
-        """[rows, length, ...] -> [rows, entries, ...]"""
+        """[rows, length, ...] -> [rows, anchors, ...]"""
         return values[torch.arange(len(values), device=values.device)[:, None], self.positions]
 
     def put_back(self, values: Tensor, length: int) -> Tensor:
@@ -83,9 +83,9 @@ class Drafter(nn.Module, ABC):
     export_names: ClassVar[dict[str, str]] = {}
     # False where engines give it the base model's whole head.
     reduces_vocabulary: ClassVar[bool] = True
-    # The share of a row's entries to train on, for families whose entries are costly.
-    entry_share: ClassVar[float] = 1.0
-    # True where depth `d` of one entry is depth 0 of a later one, so that training depth 0 trains them all.
+    # The share of a row's anchors to train on, for families whose anchors are costly.
+    anchor_share: ClassVar[float] = 1.0
+    # True where depth `d` of one anchor is depth 0 of a later one, so that training depth 0 trains them all.
     same_at_every_depth: ClassVar[bool] = False
     # True where training lets it see a row's earlier documents, so that short ones teach it to serve in a long context.
     # Never with the user's chats, which have the context that it will be served with.
@@ -124,7 +124,7 @@ class Drafter(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         """The base model's layers that it reads, which vLLM calls auxiliary. Its features join them in this order."""
 
     @abstractmethod
@@ -132,12 +132,12 @@ class Drafter(nn.Module, ABC):
         """The [draft vocabulary, output width] matrix of each depth, or a single one that all depths share."""
 
     @abstractmethod
-    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        """Training: the outputs [rows, entries, depth, output width] that `begin` and `advance` would give."""
+    def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
+        """Training: the outputs [rows, anchors, depth, output width] that `begin` and `advance` would give."""
 
     @abstractmethod
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        """Decoding: observe newly accepted text, and give the one path at depth 0 of its last entry.
+        """Decoding: observe newly accepted text, and give the one path at depth 0 of its last anchor.
 
         `tokens` [new + 1] end the text, at `cache.positions`, and `features` [new, width] belong to all but the last.
         Some may have been observed before. The host must not need any tensor's values, so that a GPU can capture it.
@@ -168,7 +168,7 @@ class Drafter(nn.Module, ABC):
 
     def features(self, states: dict[int, Tensor]) -> Tensor:
         """Its input, from the base model's states by layer. Of width 0 for a drafter that reads tokens alone."""
-        tapped = [states[layer] for layer in self.taps] or [next(iter(states.values()))[..., :0]]
+        tapped = [states[layer] for layer in self.aux_layers] or [next(iter(states.values()))[..., :0]]
         return torch.cat([state.to(next(self.parameters()).dtype) for state in tapped], dim=-1)
 
     @classmethod

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.trace import Trace
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Drafter, Entries, State
+from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, fetch_previous
+from speculator.drafters.layers.embeddings import TokenMatrix
 from speculator.drafters.layers.heads import most_ranks
-from speculator.drafters.layers.tables import Table
 from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
@@ -45,10 +45,10 @@ class Llama(Drafter):
 
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__(shape)
-        self.embed_tokens = Table(shape.vocab_size, shape.width, shape.table_width)
+        self.embed_tokens = TokenMatrix(shape.vocab_size, shape.width, shape.table_width)
         self.layers: Any = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width, shape.eps)
-        self.lm_head = Table(shape.draft_vocab_size, shape.width, shape.table_width)
+        self.lm_head = TokenMatrix(shape.draft_vocab_size, shape.width, shape.table_width)
         self.rotary = Rotary(shape)
 
     @classmethod
@@ -85,21 +85,21 @@ class Llama(Drafter):
         copy_what_followed(self.layers[1].self_attn, tokens, head, code, 1.5 * code[-marks:], previous)
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         return ()
 
     def heads(self) -> list[Tensor]:
         return [self.lm_head.head()]
 
-    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        tokens, (*lower, top) = upload(trace.tokens, entries.positions.device), self.layers
+    def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
+        tokens, (*lower, top) = upload(trace.tokens, anchors.positions.device), self.layers
         every = Visibility(trace, torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens), trace.ends > 0)
         hidden = self._read(None, tokens, every.positions, every, lower)
         # In the last layer a prompt gives only its keys. Depth `d` is fed the token at `t+1+d`.
         inputs, outputs = top.input_layernorm(hidden), []
         shared = top.self_attn.keys_values(inputs, self.rotary(every.positions))
-        for depth in range(entries.tokens.shape[-1]):
-            fed = Entries((entries.positions + 1 + depth).clamp(max=tokens.shape[1] - 1), entries.tokens)
+        for depth in range(anchors.tokens.shape[-1]):
+            fed = Anchors((anchors.positions + 1 + depth).clamp(max=tokens.shape[1] - 1), anchors.tokens)
             query = top.self_attn.query(fed.pick(inputs), self.rotary(fed.pick(every.positions)))
             attended = attend(query[:, :, None], shared, None, Visibility(trace, fed.positions, trace.mask))
             outputs.append(top.finish(fed.pick(hidden), attended.squeeze(2)))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Drafter, Entries, FamilySettings, FamilyShape, State
-from speculator.drafters.layers.tables import LMHead, centred
+from speculator.drafters.interface import Anchors, Drafter, FamilySettings, FamilyShape, State
+from speculator.drafters.layers.embeddings import LMHead, centred
 from speculator.drafters.layers.whitening import CHUNK_ROWS, WhitenedLinear, whitening
 
 EPS = 1e-6
@@ -119,7 +119,7 @@ class MLP(Drafter):
             self.proj[0].whitening = whitening(inputs)
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         return (FINAL,)
 
     def heads(self) -> list[Tensor]:
@@ -127,10 +127,10 @@ class MLP(Drafter):
             return [self.base_head]
         return [at(self.head, depth).weight for depth in range(len(self.head))]
 
-    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        state = self._start(self.features({FINAL: entries.pick(trace.states[FINAL])}))
+    def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
+        state = self._start(self.features({FINAL: anchors.pick(trace.states[FINAL])}))
         outputs = []
-        for depth, tokens in enumerate(entries.tokens.unbind(-1)):
+        for depth, tokens in enumerate(anchors.tokens.unbind(-1)):
             state = self.step(state, tokens, depth)
             outputs.append(state["output"])
         return torch.stack(outputs, dim=2)

@@ -75,7 +75,7 @@ def untimed_answers(
         requests = [Request([Turn(prompt, how.max_new_tokens, how.temperature)], [how.seed]) for prompt, how in batch]
         how = batch[0][1]
         top_k = 1 if not how.temperature else how.top_k if how.top_k > 0 else vocab_size
-        trace = generate(requests, {FINAL, *strategy.taps}, top_k)
+        trace = generate(requests, {FINAL, *strategy.aux_layers}, top_k)
         for number, tokens, mask, features in zip(numbers, trace.tokens, trace.mask, strategy.features(trace.states)):
             prompt = questions[number][0]
             yield number, _scored(strategy, prompt, list(replay(strategy, prompt, tokens[mask].tolist(), features)))

@@ -45,7 +45,7 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     if plan.config.engine:
         check_servable(plan.config.engine, start.family, start.shape, base.config)
     _check_same_run(plan, base, start)
-    data = TrainingData(base, runner, world, tuple({FINAL, *start.taps}), plan, folder)
+    data = TrainingData(base, runner, world, tuple({FINAL, *start.aux_layers}), plan, folder)
     written, trained = _written_speculator(plan, folder), plan.record.trained
     if written and trained and plan.record.finished and (plan.config.num_steps or 0) <= trained.step:
         if plan.config.data_path or plan.config.use_dummy_dataset or "corpus_tokens" not in plan.record.facts:

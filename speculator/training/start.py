@@ -19,7 +19,7 @@ from fms_fsdp.mesh import World
 from fms_fsdp.optim.broadcast import broadcast_weights
 from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.draft_vocabulary import commonest_tokens, weights_for_vocabulary
-from speculator.drafters.eagle3 import eagle3_taps
+from speculator.drafters.eagle3 import eagle3_layers
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
 from speculator.settings.drafter import DrafterSettings
@@ -51,15 +51,15 @@ class Start:
 
     def for_layers_of(self, runner: Runner, base: BaseDescription) -> "Start":
         """A new EAGLE-3 reads the paper's layers, if those are what a server extracts."""
-        if self.family != "eagle3" or self.existing or runner.gives(self.taps):
+        if self.family != "eagle3" or self.existing or runner.gives(self.aux_layers):
             return self
-        usual = eagle3_taps(base.config.num_hidden_layers)
+        usual = eagle3_layers(base.config.num_hidden_layers)
         return replace(self, shape=replace(self.shape, taps=usual)) if runner.gives(usual) else self
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         with torch.device("meta"):
-            return FAMILIES[self.family](self.shape).taps
+            return FAMILIES[self.family](self.shape).aux_layers
 
     def build(
         self, base: BaseDescription, corpus: Corpus | None, source: TraceSource, config: Resolved, world: World

@@ -127,7 +127,7 @@ def test_the_flag_is_refused_for_a_model_that_has_no_kernel(train, tmp_path, ref
 def test_a_packed_drafter_guesses_nearly_what_its_own_weights_do(variant, monkeypatch):
     base = tiny_base(**WIDE)
     drafter, text = make_drafter(variant, base), [5, 9, 7, 5, 9]
-    features = torch.randn(4, len(drafter.taps) * GROUP, generator=torch.Generator().manual_seed(0))
+    features = torch.randn(4, len(drafter.aux_layers) * GROUP, generator=torch.Generator().manual_seed(0))
 
     def probabilities():
         guesser = FrozenDrafter(drafter, base).guesser(DraftCache(), text, features, VOCAB_SIZE)

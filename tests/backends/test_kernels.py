@@ -230,7 +230,7 @@ def test_a_recorded_drafter_guesses_what_a_plain_one_does(variant):
     recorded, plain = (FrozenDrafter(make_drafter(variant, base), base) for _ in range(2))
     plain._graphs, caches = None, (DraftCache(16), DraftCache())
     text = torch.randint(VOCAB_SIZE, [40], generator=random).tolist()
-    features = torch.randn(40, len(plain.module.taps) * base.config.hidden_size, generator=random)
+    features = torch.randn(40, len(plain.module.aux_layers) * base.config.hidden_size, generator=random)
     for end in range(2, 32, 2):
         found = []
         for drafter, cache in zip((recorded, plain), caches):

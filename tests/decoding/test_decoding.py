@@ -123,7 +123,7 @@ def test_passes_counted_from_an_answer_are_those_that_decoding_makes(family):
 def test_validation_predicts_the_chain_that_decoding_drafts(family):
     base = endless("llama")
     drafter = drafter_for(base, family)
-    trace = generate(base, [Request([Turn(PROMPT, 200)], [0])], {FINAL, *drafter.taps})
+    trace = generate(base, [Request([Turn(PROMPT, 200)], [0])], {FINAL, *drafter.aux_layers})
     batch = align(trace, 3)
     _, _, hits = Objective(drafter, base.head, ObjectiveOptions())(batch, torch.ones(3))
     tokens, passes = chain_passes(batch, hits)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from drafting import VARIANTS, decoded_logits, entries_at, make_drafter, random_tokens, read, unrolled_logits
+from drafting import VARIANTS, anchors_at, decoded_logits, make_drafter, random_tokens, read, unrolled_logits
 from tiny import ARCHITECTURES, tiny_base
 
 from speculator.drafters import FROM_SCRATCH
@@ -33,7 +33,7 @@ def test_training_on_packed_rows_gives_the_logits_of_decoding(variant, architect
         # The true path runs between two others, which must not disturb it or what is cached.
         paths = torch.stack([random_tokens(2, seed=1), text[end + 2 : end + 4], random_tokens(2, seed=2)])
         assert_close(decoded_logits(drafter, cache, text[: end + 2], features[seen : end + 1], paths)[1], expected)
-        seen = end // 2  # so some entries are observed again
+        seen = end // 2  # so some anchors are observed again
 
 
 @every_pairing
@@ -45,7 +45,7 @@ def test_no_logit_depends_on_a_later_token_or_another_document(variant, architec
     changed[:, 9:20] = tokens[:, 9:20]
     before, after = (unrolled_logits(drafter, read(base, drafter, x, DOCUMENTS)) for x in (tokens, changed))
     for depth in range(3):
-        # Entry `t` has been fed token `t+1+depth`.
+        # Anchor `t` has been fed token `t+1+depth`.
         assert_close(after[:, 9 : 19 - depth, depth], before[:, 9 : 19 - depth, depth])
     assert not torch.allclose(after[:, 19, 0], before[:, 19, 0], atol=1e-3)
 
@@ -71,8 +71,8 @@ def test_every_parameter_gets_a_gradient(variant, depth, autocast):
         for buffer in drafter.buffers():
             buffer.data = buffer.bfloat16() if buffer.is_floating_point() else buffer
     with torch.autocast("cpu", enabled=autocast):
-        # Up to the row's last position, as padded entries may be.
-        outputs = drafter.unroll(trace, entries_at(tokens, range(30), depth)).flatten(0, 2)
+        # Up to the row's last position, as padded anchors may be.
+        outputs = drafter.unroll(trace, anchors_at(tokens, range(30), depth)).flatten(0, 2)
         loss = sum((outputs @ head.T).float().logsumexp(dim=-1).mean() for head in drafter.heads())
         loss = loss + drafter.extra_loss(outputs, torch.rand(len(outputs)))
     loss.backward()

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from drafting import VARIANTS, attend_path_by_path, entries_at, make_drafter, random_tokens, read, unrolled_logits
+from drafting import VARIANTS, anchors_at, attend_path_by_path, make_drafter, random_tokens, read, unrolled_logits
 from tiny import tiny_base
 
 from fms_fsdp.errors import UserError
-from speculator.drafters.dflash import dflash_taps
-from speculator.drafters.eagle3 import eagle3_taps
+from speculator.drafters.dflash import dflash_layers
+from speculator.drafters.eagle3 import eagle3_layers
 from speculator.drafters.layers.attention import attend
 
 
@@ -57,7 +57,7 @@ def test_what_training_keeps_grows_no_faster_than_depth(family):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            drafter.unroll(trace, entries_at(tokens, range(500), depth))
+            drafter.unroll(trace, anchors_at(tokens, range(500), depth))
         return sum(sizes.values())
 
     # Keys laid side by side would take over ten times as much.
@@ -92,9 +92,9 @@ def test_the_confidence_head_learns_acceptance_and_leaves_the_drafts_alone():
 
 
 def test_tapped_layers_exist_and_dflash_has_those_of_eagle3():
-    assert (eagle3_taps(30), dflash_taps(30)) == ((2, 15, 27), (2, 7, 15, 22, 27))
+    assert (eagle3_layers(30), dflash_layers(30)) == ((2, 15, 27), (2, 7, 15, 22, 27))
     for layers in range(1, 40):
-        assert set(eagle3_taps(layers)) <= set(dflash_taps(layers)) <= set(range(layers))
+        assert set(eagle3_layers(layers)) <= set(dflash_layers(layers)) <= set(range(layers))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_a_new_eagle3_copies_from_a_thousand_tokens_back():
     passage = torch.arange(10, 70)[torch.randperm(60)]
     trace = read(base, drafter, torch.cat([passage, torch.randint(70, 100, (1000,)), passage])[None])
     batch = align(trace, 1)
-    drafts = drafter.logits(drafter.unroll(trace, batch.entries(base.device)), 0).argmax(-1)
+    drafts = drafter.logits(drafter.unroll(trace, batch.anchors(base.device)), 0).argmax(-1)
     assert (drafts == batch.tokens[..., 1:])[0, -51:-1].float().mean() > 0.8
 
 
@@ -46,4 +46,4 @@ def test_a_server_that_extracts_the_papers_layers_serves_a_new_run(extracted, ta
         Start("eagle3", Eagle3.shape_for(CONFIG, Eagle3Settings())),
         SimpleNamespace(gives=extracted.issuperset),
     )
-    assert start.for_layers_of(server, SimpleNamespace(config=CONFIG)).taps == taps
+    assert start.for_layers_of(server, SimpleNamespace(config=CONFIG)).aux_layers == taps

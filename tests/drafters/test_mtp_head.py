@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from drafting import decoded_logits, entries_at, random_tokens, unrolled_logits
+from drafting import anchors_at, decoded_logits, random_tokens, unrolled_logits
 from mtp_models import (
     DEEPSEEK_LAYOUT,
     LAYERS,
@@ -52,9 +52,9 @@ def random_states(rows, length, seed=0):
 def test_the_deepseek_layout_gives_the_logits_of_transformers_mtp_model(architecture, folder_of):
     folder, tokens = folder_of(architecture), random_tokens(1, 20)
     base, drafter = opened(folder)
-    trace = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.taps)
-    for entry in 0, 7, 16:
-        assert_close(unrolled_logits(drafter, trace, [entry])[0, 0], mtp_model_logits(folder, tokens, entry))
+    trace = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.aux_layers)
+    for anchor in 0, 7, 16:
+        assert_close(unrolled_logits(drafter, trace, [anchor])[0, 0], mtp_model_logits(folder, tokens, anchor))
 
 
 @pytest.mark.parametrize("architecture", ["glm4_moe_lite", "deepseek_v32", "glm_moe_dsa"])
@@ -123,12 +123,12 @@ def plain_qwen_head(tensors, states, tokens):
 def test_the_qwen_layout_gives_the_logits_of_a_plain_computation(architecture, folder_of):
     folder, tokens = folder_of(architecture), random_tokens(1, 20)
     (base, drafter), tensors = opened(folder), read_checkpoint(Path(folder))
-    ours = unrolled_logits(drafter, base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.taps))[0]
-    for entry in 0, 7, 16:
-        states = final_states(stock_model(folder), tokens)[0, : entry + 1]
+    ours = unrolled_logits(drafter, base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.aux_layers))[0]
+    for anchor in 0, 7, 16:
+        states = final_states(stock_model(folder), tokens)[0, : anchor + 1]
         for depth in range(3):
             output = plain_qwen_head(tensors, states, tokens[0, 1 : len(states) + 1])
-            assert_close(ours[entry, depth], tensors["lm_head.weight"] @ output)
+            assert_close(ours[anchor, depth], tensors["lm_head.weight"] @ output)
             states = torch.cat([states, output[None]])
 
 
@@ -164,7 +164,7 @@ def test_the_experts_have_the_gradients_of_transformers_own_loop(architecture, f
     tokens = random_tokens(2, 30)
 
     def gradients():
-        outputs = drafter.unroll(trace_of(tokens, random_states(2, 30), DOCUMENTS), entries_at(tokens, range(30), 3))
+        outputs = drafter.unroll(trace_of(tokens, random_states(2, 30), DOCUMENTS), anchors_at(tokens, range(30), 3))
         return torch.autograd.grad((outputs @ drafter.head.T).logsumexp(-1).mean(), list(drafter.parameters()))
 
     ours = gradients()

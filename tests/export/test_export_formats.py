@@ -44,7 +44,7 @@ def assert_drafts_alike(drafter, logits, other_vocabulary, other_logits):
 def check_round_trip(folder, variant, format, base, **sizes):
     drafter, _, _ = exported(folder, variant, format, base, **sizes)
     again = load_exported(folder, lambda: (base.embedding, base.head.weight), base.config)
-    assert (again.taps, again.shape.depth) == (drafter.taps, drafter.shape.depth)
+    assert (again.aux_layers, again.shape.depth) == (drafter.aux_layers, drafter.shape.depth)
     assert exported_base_name(folder) == base.name
     trace = read(base, drafter, random_tokens(2, 20))
     assert_drafts_alike(drafter, unrolled_logits(drafter, trace), again.vocabulary, unrolled_logits(again, trace))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from drafting import enliven, entries_at, make_drafter, random_tokens, read, unrolled_logits
+from drafting import anchors_at, enliven, make_drafter, random_tokens, read, unrolled_logits
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE, save_tiny, tiny_base
 
@@ -78,7 +78,7 @@ def loaded(tmp_path_factory):
 def test_the_package_loads_every_tensor_and_gives_our_logits(loaded, case):
     _, drafter, trace, folder = loaded[case]
     report = json.loads((folder / "report.json").read_text())
-    assert report == {"missing": [], "unexpected": [], "layers": list(drafter.taps)}
+    assert report == {"missing": [], "unexpected": [], "layers": list(drafter.aux_layers)}
 
     theirs = load_file(folder / "results.safetensors")
     kept = ANCHORS[0, theirs["positions"] + 1]
@@ -86,7 +86,7 @@ def test_the_package_loads_every_tensor_and_gives_our_logits(loaded, case):
     assert len(positions) >= 12
     torch.testing.assert_close(unrolled_logits(drafter, trace, positions)[0], theirs["logits"][kept], atol=1e-4, rtol=0)
     if drafter.needs_acceptance:
-        confidence = drafter.confidence(drafter.unroll(trace, entries_at(TOKENS, positions, 3)))[0, ..., 0]
+        confidence = drafter.confidence(drafter.unroll(trace, anchors_at(TOKENS, positions, 3)))[0, ..., 0]
         torch.testing.assert_close(confidence, theirs["confidence"][kept, -3:], atol=1e-4, rtol=0)
 
 

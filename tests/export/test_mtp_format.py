@@ -72,7 +72,9 @@ def model(tmp_path):
 @torch.no_grad()
 def assert_transformers_agrees(folder, drafter):
     base, tokens = opened(folder)[0], random_tokens(1, 12)
-    ours = unrolled_logits(drafter, base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.taps), [8])[0, 0]
+    ours = unrolled_logits(drafter, base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.aux_layers), [8])[
+        0, 0
+    ]
     torch.testing.assert_close(ours, mtp_model_logits(folder, tokens, 8), atol=2e-4, rtol=1e-4)
     return ours
 

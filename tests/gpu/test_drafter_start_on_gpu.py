@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from drafting import VARIANTS, attend_path_by_path, begin, entries_at, make_drafter, random_tokens, shape_of
+from drafting import VARIANTS, anchors_at, attend_path_by_path, begin, make_drafter, random_tokens, shape_of
 from gpus import counting_waits, on_gpu
 from tiny import tiny_base, tiny_model, tiny_tokenizer
 
@@ -17,7 +17,7 @@ from fms_fsdp.base.trace import Trace
 from fms_fsdp.mesh import World, join_world
 from speculator.drafters import FAMILIES
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Entries
+from speculator.drafters.interface import Anchors
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.training.start import Start
 from speculator.training.traces.sources import Part
@@ -31,7 +31,7 @@ def built(variant, world, existing=None):
 
     def source(numbers, stopwatch):
         tokens = random_tokens(len(numbers), 64, seed=numbers.start)
-        trace = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, start.taps)
+        trace = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, start.aux_layers)
         return [Part(trace, [], lambda: trace)]
 
     corpus = SimpleNamespace(token_counts=lambda: random_tokens(base.config.vocab_size).numpy())
@@ -91,7 +91,7 @@ def waits_in_drafting():
         for variant in VARIANTS:
             base, drafter = built(variant, world)
             tokens, cache = random_tokens(1, 12), DraftCache()
-            states = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.taps).states
+            states = base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.aux_layers).states
             text, features = tokens[0].to(world.device), drafter.features(states)[0]
             with counting_waits() as found[variant]:
                 for seen, length in (0, 9), (8, 12):
@@ -107,11 +107,14 @@ def waits_in_unrolling():
         for variant in VARIANTS:
             base, drafter = built(variant, world)
             tokens, documents = random_tokens(2, 24), (torch.arange(24) // 10).repeat(2, 1)
-            trace, chosen = base.read(tokens, documents, tokens >= 0, drafter.taps), entries_at(tokens, range(20), 3)
-            entries = Entries(chosen.positions.to(world.device), chosen.tokens.to(world.device))
+            trace, chosen = (
+                base.read(tokens, documents, tokens >= 0, drafter.aux_layers),
+                anchors_at(tokens, range(20), 3),
+            )
+            anchors = Anchors(chosen.positions.to(world.device), chosen.tokens.to(world.device))
             for _ in "the first pass checks the flash kernel", "the second":
                 with counting_waits() as found[variant], torch.autocast("cuda", torch.bfloat16):
-                    drafter.unroll(trace, entries)
+                    drafter.unroll(trace, anchors)
     return found
 
 

@@ -59,7 +59,9 @@ def new_drafter(base, family):
     flags = {"model_path": "tiny", "drafter": family, "speculator_width": 32, "seq_length": 32, "batch_size": 2}
     config = with_defaults(parse(TrainConfig, {**flags, "global_batch_size": 4}), "cuda", 1, 1)
     start = Start(family, new_shape(base.config, config))
-    source = Reading(PackedStream(), LocalRunner(lambda: base), Passes(base.layout.world, 40, (FINAL, *start.taps)), 0)
+    source = Reading(
+        PackedStream(), LocalRunner(lambda: base), Passes(base.layout.world, 40, (FINAL, *start.aux_layers)), 0
+    )
     return start.build(base, None, source, config, base.layout.world), source, config
 
 
@@ -238,7 +240,7 @@ def guesses_with_and_without_graphs(family):
         strategies = [Strategy.chain(FrozenDrafter(drafter, where)) for where in (base, on_host)]
         strategies[1].drafter._graphs = None
         texts = torch.randint(VOCAB_SIZE, (2, 44), generator=random).tolist()
-        features = torch.randn(44, len(drafter.taps) * base.config.hidden_size, generator=random)
+        features = torch.randn(44, len(drafter.aux_layers) * base.config.hidden_size, generator=random)
 
         @torch.inference_mode()
         def chains(strategy, text):

@@ -4,14 +4,14 @@ import json
 
 import pytest
 import torch
-from drafting import begin, entries_at, random_tokens
+from drafting import anchors_at, begin, random_tokens
 from gpus import counting_waits, on_gpu
 from mtp_models import opened, save_with_head
 
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.cli import main
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Entries
+from speculator.drafters.interface import Anchors
 
 RUN = {
     **{"drafter": "mtp", "num_steps": 3, "stage2_start_step": 2, "seq_length": 32, "answer_length": 16},
@@ -52,12 +52,12 @@ def test_two_ranks_that_shard_the_head_give_the_losses_of_one(tmp_path):
 
 def waits_of(model):
     drafter, tokens, documents = opened(model)[1].cuda(), random_tokens(2, 24), (torch.arange(24) // 10).repeat(2, 1)
-    states, chosen = torch.randn(2, 24, 32).cuda(), entries_at(tokens, range(20), 3)
+    states, chosen = torch.randn(2, 24, 32).cuda(), anchors_at(tokens, range(20), 3)
     trace, text = Trace(tokens, documents, tokens >= 0, {FINAL: states}), tokens[0].cuda()
-    entries = Entries(chosen.positions.cuda(), chosen.tokens.cuda())
+    anchors = Anchors(chosen.positions.cuda(), chosen.tokens.cuda())
     for _ in "the first pass checks the flash kernel", "the second":
         with counting_waits() as training, torch.autocast("cuda", torch.bfloat16):
-            drafter.unroll(trace, entries).float().square().sum().backward()
+            drafter.unroll(trace, anchors).float().square().sum().backward()
     drafter, cache, features = drafter.bfloat16(), DraftCache(), states[0].bfloat16()
     with counting_waits() as drafting, torch.no_grad():
         for seen, length in (0, 9), (8, 12):

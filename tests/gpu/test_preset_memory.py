@@ -130,7 +130,7 @@ def measure_phases(preset, ranks, folder):
         measure(CORPUS, lambda: runner.generate(requests, (), TOP_K))  # its states would outgrow --trace_gb
 
     start = Start(config.drafter, new_shape(base.config, config))
-    passes = Passes(world, length, tuple({FINAL, *start.taps}), as_served=True)
+    passes = Passes(world, length, tuple({FINAL, *start.aux_layers}), as_served=True)
     reading = Reading(chats, runner, passes, 0)
     drafter = measure(START, lambda: start.build(base, None, reading, config, world))
     trainer = Trainer(drafter, base.head, config, world)

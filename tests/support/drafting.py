@@ -7,7 +7,7 @@ from tiny import VOCAB_SIZE
 
 from fms_fsdp.options import subset
 from speculator.drafters import FAMILIES, FROM_SCRATCH
-from speculator.drafters.interface import Entries
+from speculator.drafters.interface import Anchors
 
 # Every family as it comes, and each option that takes another path through one.
 VARIANTS = {
@@ -53,20 +53,20 @@ def random_tokens(*shape, seed=0):
 
 def read(base, drafter, tokens, documents=None):
     documents = torch.zeros_like(tokens) if documents is None else documents
-    return base.read(tokens, documents, documents >= 0, layers=drafter.taps)
+    return base.read(tokens, documents, documents >= 0, layers=drafter.aux_layers)
 
 
-def entries_at(tokens, positions, depth):
+def anchors_at(tokens, positions, depth):
     positions = torch.as_tensor(positions).expand(len(tokens), -1)
     fed = (positions[..., None] + 1 + torch.arange(depth)).clamp(max=tokens.shape[1] - 1)
-    return Entries(positions, tokens.gather(1, fed.flatten(1)).view_as(fed))
+    return Anchors(positions, tokens.gather(1, fed.flatten(1)).view_as(fed))
 
 
 def unrolled_logits(drafter, trace, positions=None, depth=None):
-    """[rows, entries, depth, draft vocabulary], as training computes them."""
+    """[rows, anchors, depth, draft vocabulary], as training computes them."""
     depth = depth or drafter.shape.depth
     positions = range(trace.tokens.shape[1] - depth) if positions is None else positions
-    outputs, heads = drafter.unroll(trace, entries_at(trace.tokens, positions, depth)), drafter.heads()
+    outputs, heads = drafter.unroll(trace, anchors_at(trace.tokens, positions, depth)), drafter.heads()
     return torch.stack([outputs[:, :, d] @ heads[min(d, len(heads) - 1)].float().T for d in range(depth)], dim=2)
 
 

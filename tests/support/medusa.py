@@ -10,7 +10,7 @@ from speculator.drafters.interface import Drafter, FamilyShape
 
 class Medusa(Drafter):
     learning_rate = 1e-2
-    taps = (FINAL,)
+    aux_layers = (FINAL,)
 
     def __init__(self, shape):
         super().__init__(shape)
@@ -28,8 +28,8 @@ class Medusa(Drafter):
     def heads(self):
         return [self.head]
 
-    def unroll(self, trace, entries):
-        return self._outputs(entries.pick(self.features(trace.states)))[:, :, : entries.tokens.shape[-1]]
+    def unroll(self, trace, anchors):
+        return self._outputs(anchors.pick(self.features(trace.states)))[:, :, : anchors.tokens.shape[-1]]
 
     def begin(self, cache, tokens, features):
         return self.advance(cache, {"outputs": self._outputs(features[-1:])}, tokens[-1:], 0)

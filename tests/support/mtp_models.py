@@ -133,15 +133,15 @@ def final_states(model, tokens):
 
 
 @torch.no_grad()
-def mtp_model_logits(folder, tokens, entry):
+def mtp_model_logits(folder, tokens, anchor):
     """[3, vocabulary], from transformers' `MtpModel`. At each depth it reads the text and its own earlier outputs."""
     model = stock_model(folder)
     # transformers looks for the head at the layer where the published models have it.
     model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{LAYERS}.*"]
-    head, states, logits = MtpModel.from_pretrained(model), final_states(model, tokens)[:, : entry + 1], []
+    head, states, logits = MtpModel.from_pretrained(model), final_states(model, tokens)[:, : anchor + 1], []
     outputs = []
     head.layers[0].register_forward_hook(lambda _module, _inputs, output: outputs.append(output[:, -1:]))
-    for length in range(entry + 1, entry + 4):
+    for length in range(anchor + 1, anchor + 4):
         logits.append(head(tokens[:, 1 : length + 1], states, None, torch.arange(1, length + 1)[None], None)[1][0, 0])
         states = torch.cat([states, outputs[-1]], dim=1)
     return torch.stack(logits)

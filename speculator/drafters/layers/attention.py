@@ -33,7 +33,7 @@ class Visibility:
 
     def __init__(self, trace: Trace, slots: Tensor, asked: Tensor | None = None) -> None:
         """Queries are at `slots` [rows, queries], on the device. The results of those outside `asked` [rows, length],
-        which is on the host, count for nothing. By default those are the entries that a target follows."""
+        which is on the host, count for nothing. By default those are the anchors that a target follows."""
         self.trace, self.slots = trace, slots
         self.asked = trace.mask.roll(-1, dims=1) if asked is None else asked
         self.positions, self._ends = upload(trace.positions, slots.device), upload(trace.ends, slots.device)

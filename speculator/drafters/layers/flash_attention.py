@@ -24,12 +24,12 @@ class FlashLayout:
                 keys.append(span.slots[span.slots <= own[-1]])
         self.sequences = Sequences.of([*map(len, queries)], [*map(len, keys)], device)
         self.count = sum(map(len, queries))
-        # Queries that nobody asked for, which pad a row's entries, go to a spare place.
+        # Queries that nobody asked for, which pad a row's anchors, go to a spare place.
         places = torch.full(asked.shape, self.count).index_put_((torch.cat(queries),), torch.arange(self.count))
         self.places, self.keys = upload(places.view(trace.mask.shape), device), upload(torch.cat(keys), device)
 
     def spread(self, values: Tensor, at: Tensor) -> Tensor:
-        """[rows, entries, ...] -> [queries, ...], with zeros between the entries."""
+        """[rows, anchors, ...] -> [queries, ...], with zeros between the anchors."""
         return values.new_zeros(self.count + 1, *values.shape[2:]).index_put_((at,), values)[:-1]
 
     def keys_values(self, shared: Tensor) -> tuple[Tensor, ...]:
@@ -37,14 +37,14 @@ class FlashLayout:
 
 
 class FlashToText(torch.autograd.Function):
-    """Each query goes to its entry's position in its text, where plain causal attention sees what the entry may.
+    """Each query goes to its anchor's position in its text, where plain causal attention sees what the anchor may.
 
-    query     [rows, entries, heads, head width], with a key head's queries side by side
+    query     [rows, anchors, heads, head width], with a key head's queries side by side
     shared    [rows, length, key heads, 2 * head width]
     from_own  like `query`: what attention to the path's own keys alone gives; None if it has none
-    own_total [rows, entries, heads]: the log-sum-exp of those keys' scores
+    own_total [rows, anchors, heads]: the log-sum-exp of those keys' scores
 
-    The entries of a row must have distinct slots.
+    The anchors of a row must have distinct slots.
     """
 
     @staticmethod

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModel
 from transformers.integrations.moe import ExpertsInterface
 
 from fms_fsdp.base.taps import Tap, tapping
-from speculator.drafters.interface import Entries
+from speculator.drafters.interface import Anchors
 from speculator.drafters.layers.attention import Visibility, attend
 
 IMPLEMENTATION = "speculator_drafts"
@@ -36,31 +36,31 @@ class DraftAttention:
         own: Any,
         visible: Visibility | Tensor,
         store: Callable[[Tensor], Tensor] | None = None,
-        entries: Entries | None = None,
+        anchors: Anchors | None = None,
     ) -> None:
-        """`store` adds the inputs to an earlier text, and gives it all. Given `entries`, only those attend."""
-        self.shared, self.own, self.visible, self.store, self.entries = shared, own, visible, store, entries
+        """`store` adds the inputs to an earlier text, and gives it all. Given `anchors`, only those attend."""
+        self.shared, self.own, self.visible, self.store, self.anchors = shared, own, visible, store, anchors
 
     def __call__(self, query: Tensor, keys_values: Tensor) -> Tensor:
         if self.own is not None:
             self.own = torch.cat([self.own, keys_values[:, :, None]], dim=2)
         else:
             self.shared = self.store(keys_values) if self.store else keys_values
-        asking = self.entries.pick(query) if self.entries else query
+        asking = self.anchors.pick(query) if self.anchors else query
         attended = attend(asking[:, :, None], self.shared, self.own, self.visible).squeeze(2)
-        return self.entries.put_back(attended, query.shape[1]) if self.entries else attended
+        return self.anchors.put_back(attended, query.shape[1]) if self.anchors else attended
 
 
 def run_layer(layer: nn.Module, rotary: nn.Module, hidden: Tensor, positions: Tensor, attention: Any) -> Tensor:
     if hasattr(rotary, "mrope_section"):  # made for images too, it takes a position along each of three axes
         positions = positions.expand(3, -1, -1)
 
-    def entries_only(side: str, values: Tensor) -> Tensor:
-        return attention.entries.pick(values) if side == "in" else attention.entries.put_back(values, hidden.shape[1])
+    def anchors_only(side: str, values: Tensor) -> Tensor:
+        return attention.anchors.pick(values) if side == "in" else attention.anchors.put_back(values, hidden.shape[1])
 
     feed_forward = layer.get_submodule("mlp")
     with tapping(
-        {"in": Tap(feed_forward, input=True), "out": Tap(feed_forward)} if attention.entries else {}, entries_only
+        {"in": Tap(feed_forward, input=True), "out": Tap(feed_forward)} if attention.anchors else {}, anchors_only
     ):
         output = layer(
             hidden,

@@ -17,7 +17,7 @@ from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.errors import UserError
 from speculator.drafters import FROM_SCRATCH
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Drafter, Entries, FamilySettings, FamilyShape, State
+from speculator.drafters.interface import Anchors, Drafter, FamilySettings, FamilyShape, State
 from speculator.drafters.layers.attention import Visibility
 from speculator.drafters.mtp.base_layer import DraftAttention, config_values, new_layer, new_norm, new_rotary, run_layer
 from speculator.drafters.mtp.checkpoint import StoredHead, find_head
@@ -109,7 +109,7 @@ class MTP(Drafter):
         return {name: tensor for name, tensor in self.state_dict().items() if name not in BORROWED}
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def aux_layers(self) -> tuple[int, ...]:
         return (FINAL,)
 
     @property
@@ -120,23 +120,23 @@ class MTP(Drafter):
     def heads(self) -> list[Tensor]:
         return [self.head]
 
-    def unroll(self, trace: Trace, entries: Entries) -> Tensor:
-        tokens, visible = upload(trace.tokens, entries.positions.device), Visibility(trace, entries.positions)
-        # Every position is a key, but only the entries go through the rest of the layer.
-        positions, text = visible.positions, DraftAttention(None, None, visible, entries=entries)
-        outputs = [entries.pick(self._step(self.features(trace.states), tokens.roll(-1, dims=1), positions, text))]
-        paths = DraftAttention(text.shared, _no_keys(text.shared, entries.positions.shape[1]), visible)
-        for depth in range(1, entries.tokens.shape[-1]):
-            outputs.append(self._step(outputs[-1], entries.tokens[..., depth], entries.pick(positions) + depth, paths))
+    def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
+        tokens, visible = upload(trace.tokens, anchors.positions.device), Visibility(trace, anchors.positions)
+        # Every position is a key, but only the anchors go through the rest of the layer.
+        positions, text = visible.positions, DraftAttention(None, None, visible, anchors=anchors)
+        outputs = [anchors.pick(self._step(self.features(trace.states), tokens.roll(-1, dims=1), positions, text))]
+        paths = DraftAttention(text.shared, _no_keys(text.shared, anchors.positions.shape[1]), visible)
+        for depth in range(1, anchors.tokens.shape[-1]):
+            outputs.append(self._step(outputs[-1], anchors.tokens[..., depth], anchors.pick(positions) + depth, paths))
         return torch.stack(outputs, dim=2)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        text = DraftAttention(None, None, cache.up_to(cache.entries), partial(cache.write, 0, cache.entries))
-        output = self._step(features[None], tokens[None, 1:], cache.entries, text)
+        text = DraftAttention(None, None, cache.up_to(cache.anchors), partial(cache.write, 0, cache.anchors))
+        output = self._step(features[None], tokens[None, 1:], cache.anchors, text)
         return {"output": output[:, -1], "own": _no_keys(text.shared, 1)[0]}
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
-        last = cache.entries[:, -1:]
+        last = cache.anchors[:, -1:]
         positions = (last + depth).expand(1, len(tokens))
         paths = DraftAttention(cache.read(0), state["own"][None], cache.up_to(last))
         output = self._step(state["output"][None], tokens[None], positions, paths)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from speculator.drafters.eagle3 import Eagle3, Eagle3Shape, eagle3_taps
+from speculator.drafters.eagle3 import Eagle3, Eagle3Shape, eagle3_layers
 from speculator.export.formats.aux_layers import build_drafter
 from speculator.export.formats.layers import read_layers
 from speculator.export.source import Fields, Source
@@ -26,7 +26,7 @@ def read_eagle3(source: Source, layers: Fields, settings: Fields, taps: list[int
         **read_layers(source, layers),
         **{norm: settings.flag(norm, False) for norm in EAGLE3_NORMS},  # type: ignore[arg-type]
         depth=depth,
-        taps=tuple(taps) or eagle3_taps(source.base_config.num_hidden_layers),
+        taps=tuple(taps) or eagle3_layers(source.base_config.num_hidden_layers),
     )
     # A trained head that went missing must not pass for a borrowed one.
     return build_drafter(source, Eagle3, shape, may_borrow_head=source.config.get("draft_vocab_size") is None)

@@ -97,7 +97,7 @@ def _without_own_norms(speculator: Speculator) -> Speculator:
     options = BaseOptions(speculator.base_name, trust_remote_code=speculator.trust_remote_code)
     base = load_base(replace(options, tokenizer_path=speculator.tokenizer_path), World())
     turn = Turn(Prompt.from_text(SAMPLE_PROMPT).tokens(base.tokenizer), SAMPLE_TOKENS)
-    sample = generate(base, [Request([turn], [row]) for row in range(SAMPLE_ROWS)], drafter.taps)
+    sample = generate(base, [Request([turn], [row]) for row in range(SAMPLE_ROWS)], drafter.aux_layers)
     return replace(speculator, drafter=drafter.cpu().with_one_input_norm(sample), figures={})
 
 

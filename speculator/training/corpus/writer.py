@@ -97,7 +97,7 @@ def every_family_layers(config: Any) -> set[int]:
     layers = {FINAL}
     for family in (FAMILIES[name] for name in FROM_SCRATCH):
         with suppress(UserError), torch.device("meta"):  # not every family suits every model
-            layers.update(family(family.shape_for(config, family.Settings())).taps)
+            layers.update(family(family.shape_for(config, family.Settings())).aux_layers)
     return layers
 
 

@@ -1,6 +1,6 @@
-"""What a drafter is trained to do. The alignment of entries, depths and targets is written here and nowhere else.
+"""What a drafter is trained to do. The alignment of anchors, depths and targets is written here and nowhere else.
 
-Entry `t` is the features at `t` with token `t+1`. Depth `d` is fed token `t+1+d` and predicts token `t+2+d`; its
+Anchor `t` is the features at `t` with token `t+1`. Depth `d` is fed token `t+1+d` and predicts token `t+2+d`; its
 teacher is the base model's distribution at `t+1+d`.
 """
 
@@ -16,14 +16,14 @@ from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.models.description import Head
 from fms_fsdp.base.trace import FINAL, Trace
-from speculator.drafters.interface import Drafter, Entries
+from speculator.drafters.interface import Anchors, Drafter
 from speculator.training.objective.losses import LOSSES, WHOLE_TEACHER, ChunkedHead, Targets
 from speculator.training.objective.sampled_softmax import Sample, Sampler, is_worth_sampling
 
 # A chunk has enough rows for its products to run at full speed, unless that would be too many logits.
 CHUNK_LOGITS = 2**27
-# A long row's entries are padded to a multiple of this, since libraries prepare a kernel for each new shape.
-ENTRY_STEP = 64
+# A long row's anchors are padded to a multiple of this, since libraries prepare a kernel for each new shape.
+ANCHOR_STEP = 64
 
 
 def chunk_rows(device: torch.device, vocabulary: int) -> int:
@@ -32,21 +32,21 @@ def chunk_rows(device: torch.device, vocabulary: int) -> int:
 
 @dataclass(frozen=True)
 class Batch:
-    """A trace with the entries chosen from it. The index tensors are on the host."""
+    """A trace with the anchors chosen from it. The index tensors are on the host."""
 
     trace: Trace
-    positions: Tensor  # [rows, entries]
-    tokens: Tensor  # [rows, entries, depth + 1]: tokens t+1 onwards
-    valid: Tensor  # [rows, entries, depth]: the target counts, and nothing up to it leaves the document
+    positions: Tensor  # [rows, anchors]
+    tokens: Tensor  # [rows, anchors, depth + 1]: tokens t+1 onwards
+    valid: Tensor  # [rows, anchors, depth]: the target counts, and nothing up to it leaves the document
     seeds: Sequence[Sequence[int]] = ()  # of each row, in training
     across_documents: bool = False  # the drafter sees a row's earlier documents too
 
-    def entries(self, device: torch.device) -> Entries:
-        return Entries(upload(self.positions, device), upload(self.tokens[..., :-1], device))
+    def anchors(self, device: torch.device) -> Anchors:
+        return Anchors(upload(self.positions, device), upload(self.tokens[..., :-1], device))
 
 
 def align(trace: Trace, depth: int, share: float = 1.0, seeds: Sequence[Sequence[int]] = ()) -> Batch:
-    """Choose the entries that have a target, or a `share` of them drawn with each row's own seed."""
+    """Choose the anchors that have a target, or a `share` of them drawn with each row's own seed."""
     rows, length = trace.tokens.shape
     starts = torch.arange(length - 1)
     ahead = starts[:, None] + 1 + torch.arange(depth + 1)
@@ -59,7 +59,7 @@ def align(trace: Trace, depth: int, share: float = 1.0, seeds: Sequence[Sequence
             candidates = np.random.default_rng(list(seed)).permutation(chosen[row].nonzero()[:, 0].numpy())
             chosen[row, candidates[int(np.ceil(share * len(candidates))) :]] = False
     count = max(int(chosen.sum(1).max()), 1)
-    count += -count % ENTRY_STEP if count > 4 * ENTRY_STEP else 0
+    count += -count % ANCHOR_STEP if count > 4 * ANCHOR_STEP else 0
     positions = chosen.long().argsort(dim=1, descending=True, stable=True)[:, :count]
     at = torch.arange(rows)[:, None], positions
     return Batch(trace, positions, trace.tokens[:, ahead][at], (valid & chosen[..., None])[at], seeds)
@@ -96,7 +96,7 @@ class Objective(nn.Module):
         self.unroll = torch.compile(drafter.unroll) if options.use_torch_compile else drafter.unroll
 
     def align(self, trace: Trace, seeds: Sequence[Sequence[int]], as_served: bool = False) -> Batch:
-        batch = align(trace, self.depth, self.drafter.entry_share, seeds)
+        batch = align(trace, self.depth, self.drafter.anchor_share, seeds)
         return replace(batch, across_documents=self.drafter.trains_across_documents and not as_served)
 
     def outside_vocabulary(self, batch: Batch) -> int:
@@ -107,13 +107,13 @@ class Objective(nn.Module):
         """This batch's part of the loss, given the count of targets at each depth in the whole step.
 
         The counts are no tensor, since FSDP would move one to the device.
-        Also returns the unweighted part at each depth, and [rows, entries, depth]: where the best draft was the text's.
+        Also returns the unweighted part at each depth, and [rows, anchors, depth]: where the best draft was the text's.
         """
         device, counts = self.vocabulary.device, torch.as_tensor(targets)
         seen = batch.trace
         if batch.across_documents:
             seen = replace(seen, documents=torch.zeros_like(seen.documents), ends=None)
-        inputs = seen, batch.entries(device)
+        inputs = seen, batch.anchors(device)
         recompute = self.options.fsdp_activation_checkpointing
         outputs = checkpoint(self.unroll, *inputs, use_reentrant=False) if recompute else self.unroll(*inputs)
         depths = batch.valid.shape[-1]
@@ -142,8 +142,8 @@ class Objective(nn.Module):
         return total, by_depth / upload(counts.clamp(min=1), device), hits.view(batch.valid.shape)
 
     def _groups(self, batch: Batch, taught: Tensor) -> Iterator[tuple[Tensor, Tensor, Sample | None]]:
-        """The pairs of an entry and a depth that go through one head, that head, and the tokens that it is cut to."""
-        heads, (rows, entries, depths) = self.drafter.heads(), taught.shape
+        """The pairs of an anchor and a depth that go through one head, that head, and the tokens that it is cut to."""
+        heads, (rows, anchors, depths) = self.drafter.heads(), taught.shape
         for number, head in enumerate(heads):
             served = taught if len(heads) == 1 else taught & (torch.arange(depths) == number)
             if not (self.sampler and batch.seeds):
@@ -152,7 +152,7 @@ class Objective(nn.Module):
             for row in range(rows):
                 own = self.draft_ids[batch.trace.tokens[row]]
                 sample = self.sampler(own[own >= 0], batch.seeds[row])
-                pairs = served[row].flatten().nonzero()[:, 0] + row * entries * depths
+                pairs = served[row].flatten().nonzero()[:, 0] + row * anchors * depths
                 yield pairs, head.index_select(0, upload(sample.ids, head.device)), sample
 
     def _chunks(
@@ -176,7 +176,7 @@ class Objective(nn.Module):
 
 
 def chain_passes(batch: Batch, hits: Tensor) -> tuple[int, int]:
-    """The tokens and the passes of drafting a chain along the batch's text. Every entry must have been chosen."""
+    """The tokens and the passes of drafting a chain along the batch's text. Every anchor must have been chosen."""
     runs = hits.cpu().cummin(-1).values.sum(-1)
     tokens = passes = 0
     for positions, valid, lengths in zip(batch.positions.tolist(), batch.valid[..., 0].tolist(), runs.tolist()):

@@ -34,7 +34,7 @@ from fms_fsdp.optim.muon import muon_parameters
 from fms_fsdp.optim.replica import ReplicaOptions
 from fms_fsdp.options import subset
 from speculator.drafters import FAMILIES
-from speculator.drafters.interface import Drafter, Entries
+from speculator.drafters.interface import Anchors, Drafter
 from speculator.settings.train import TrainConfig
 from speculator.training.corpus.prompts import latest_answer
 from speculator.training.corpus.writer import every_family_layers
@@ -87,7 +87,7 @@ class Estimate:
         self.in_head = _count(empty.get_output_embeddings())
         with torch.device("meta"):
             self.drafter = FAMILIES[config.family](new_shape(self.model, config))
-        self.trained, self.layers = _count(self.drafter), len({FINAL, *self.drafter.taps})
+        self.trained, self.layers = _count(self.drafter), len({FINAL, *self.drafter.aux_layers})
         self.shards = subset(config, ReplicaOptions).shards(world.size, world.ranks_per_node)
 
         rows = min(config.batch_size, config.global_batch_size // world.size)
@@ -235,7 +235,7 @@ class Estimate:
         tokens = config.corpus_tokens or self.steps.get(1, 0) * self.tokens().get(1, 0) // sizing.EPOCHS
         rows = min(config.generation_batch_size, sizing.most_shard_rows(tokens or 2**62, length))
         fitting = int(config.trace_gb * 1e9 / (max(tokens, 2 * rows * length) * self.model.hidden_size * 2))
-        every = len({*self.drafter.taps, *every_family_layers(self.model)})
+        every = len({*self.drafter.aux_layers, *every_family_layers(self.model)})
         layers = every if fitting >= every else self.layers if fitting >= self.layers else 0
         rounded = bool(config.corpus_int8) * BYTES_IN_A_WEIGHT * (self.in_blocks + self.in_head)
         return rounded + self._generating(Work(rows, length, config.answer_length), layers, held + rounded)
@@ -277,12 +277,12 @@ class Estimate:
 
     def _drafter_pass(self, tokens: int, targets: int) -> float:
         config, drafter = self.config, self.drafter
-        entries = targets * drafter.entry_share
-        per_position, per_entry = self._kept
+        anchors = targets * drafter.anchor_share
+        per_position, per_anchor = self._kept
         # Norms stay in float32 whatever the precision, and they keep about half.
-        kept = (tokens * per_position + entries * per_entry) * (4 + self.compute_dtype.itemsize) / 8
+        kept = (tokens * per_position + anchors * per_anchor) * (4 + self.compute_dtype.itemsize) / 8
         vocabulary = self.model.vocab_size if config.loss in WHOLE_TEACHER else drafter.shape.draft_vocab_size
-        logits = min(chunk_rows(self.device, vocabulary), entries * drafter.shape.depth) * vocabulary
+        logits = min(chunk_rows(self.device, vocabulary), anchors * drafter.shape.depth) * vocabulary
         # Gradients, and whole copies of the weights and their gradients in the precision of the pass.
         copied = self.world.size > 1 or self.compute_dtype != torch.float32
         weights = self.trained * (4 / self.shards + copied * 2 * self.compute_dtype.itemsize)
@@ -290,16 +290,16 @@ class Estimate:
 
 
 def _kept_for_backward(drafter: Drafter, base_width: int) -> tuple[float, float]:
-    """The float32 bytes that autograd keeps for each position and each entry, counted on the meta device."""
+    """The float32 bytes that autograd keeps for each position and each anchor, counted on the meta device."""
     unit, depth = 16, 1 if drafter.same_at_every_depth else drafter.shape.depth
 
-    def count(length: int, entries: int) -> int:
+    def count(length: int, anchors: int) -> int:
         kept: list[Tensor] = []
         text = torch.zeros(1, length, dtype=torch.long)
         with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: kept[0]):
-            positions = torch.zeros(1, entries, dtype=torch.long)
-            states = {layer: torch.zeros(1, length, base_width) for layer in (FINAL, *drafter.taps)}
-            chosen = Entries(positions, positions[..., None].expand(-1, -1, depth))
+            positions = torch.zeros(1, anchors, dtype=torch.long)
+            states = {layer: torch.zeros(1, length, base_width) for layer in (FINAL, *drafter.aux_layers)}
+            chosen = Anchors(positions, positions[..., None].expand(-1, -1, depth))
             outputs = drafter.unroll(Trace(text, text, text.bool(), states), chosen)
         storages: set[Any] = {tensor.untyped_storage() for tensor in kept}
         return sum(storage.nbytes() for storage in storages) + 3 * outputs.nbytes  # with the loss's copy and gradient

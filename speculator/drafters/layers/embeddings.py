@@ -19,7 +19,7 @@ def centred(matrix: Tensor, size: float) -> Tensor:
     return values.mul_(size / values.std().clamp(min=1e-12)).to(matrix.dtype)
 
 
-class Table(nn.Module):
+class TokenMatrix(nn.Module):
     """[rows, width]. A projection has far fewer weights to learn, and its head needs no gradient."""
 
     frozen: Tensor | None
