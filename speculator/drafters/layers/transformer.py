@@ -73,7 +73,7 @@ def sliding_shape(window: int | None, layers: int) -> dict[str, Any]:
     return {"sliding_window": window, "sliding_layers": tuple(range(layers)) if window else ()}
 
 
-def tapped_layers(layers: int, wanted: tuple[int, ...]) -> tuple[int, ...]:
+def clamped_layers(layers: int, wanted: tuple[int, ...]) -> tuple[int, ...]:
     """Engines give a layer's states once and in the model's order, and not all can give the embedding's."""
     return tuple(sorted({min(max(layer, 1), layers - 1) for layer in wanted}))
 
