@@ -8,10 +8,10 @@ from typing import Any
 
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.encoding import check_embedded
+from fms_fsdp.data.read.bad_rows import BadRow, Skips
 from fms_fsdp.data.read.formats import TEXT_SUFFIXES, container
 from fms_fsdp.data.read.sources import read_records, source_files, training_split
-from fms_fsdp.data.rows.examples import BadRow, Chat, Example, Ids, Text
-from fms_fsdp.data.rows.skips import Skips
+from fms_fsdp.data.rows.examples import Chat, Example, Ids, Text
 from fms_fsdp.data.rows.values import as_text
 from fms_fsdp.errors import UserError
 

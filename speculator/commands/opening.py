@@ -13,8 +13,8 @@ from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.loading.pretrained import explaining, find_end_tokens, load_config, load_tokenizer
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.data.chat.options import ChatOptions, chat_options, set_chat_options
 from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.chat_options import ChatOptions, chat_options, set_chat_options
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.options import subset

@@ -10,7 +10,7 @@ from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.prepare.chunks import preview
-from fms_fsdp.data.prepare.dialogues import Answerer, Answering
+from fms_fsdp.data.prepare.conversion import Answerer, Answering
 from fms_fsdp.data.prepare.encoding import Encoder
 from fms_fsdp.data.prepare.preparation import prepare as prepare_shards
 from fms_fsdp.data.prepare.preparation import source_records

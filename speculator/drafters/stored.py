@@ -15,7 +15,7 @@ from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.names import canonical_name, split_revision
 from fms_fsdp.base.loading.pretrained import load_tokenizer
 from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.data.chat.options import chat_options
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, changed_files, check_version, read_json, replacing_folder, write_json
 from speculator.drafters import FAMILIES, family_of

@@ -11,7 +11,7 @@ from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.checkpoint.format import Checkpoint
 from fms_fsdp.checkpoint.keeper import Checkpoints
-from fms_fsdp.data.chat.options import chat_options
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.data.stream.shards import digest
 from fms_fsdp.errors import UserError

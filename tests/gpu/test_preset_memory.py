@@ -25,7 +25,7 @@ from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.models.static import TransformersModel
 from fms_fsdp.base.parallel.tensor_parallel import block_plan, split_block
 from fms_fsdp.base.trace import FINAL
-from fms_fsdp.data.prepare.dialogues import BATCH_SIZE
+from fms_fsdp.data.prepare.conversion import BATCH_SIZE
 from fms_fsdp.data.prepare.sampling import ASSUMED_PROMPT
 from fms_fsdp.data.stream.packing import Piece
 from fms_fsdp.mesh import World

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from data_fixtures import byte_tokenizer
 
-from fms_fsdp.data.chat.options import set_chat_options
+from fms_fsdp.data.chat_options import set_chat_options
 
 MARKUP = ["<user>", "<bot>", "<tool>", "<call>", "<sys>", "<mull>", "</mull>", "<last>"]
 _CALLS = (

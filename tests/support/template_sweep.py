@@ -11,9 +11,10 @@ from pathlib import Path
 
 from data_fixtures import assistant, byte_tokenizer, user
 
-from fms_fsdp.data.chat.options import set_chat_options
 from fms_fsdp.data.chat.template import Template
-from fms_fsdp.data.rows.examples import BadRow, Chat
+from fms_fsdp.data.chat_options import set_chat_options
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Chat
 
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A"}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tides", "parameters": PARAMETERS}}]

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from fms_fsdp.data.rows.examples import BadRow, Message, answer
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Message, answer
 
 # Texts that no template holds or changes, to be found again in what it renders.
 QUESTION, ANSWER, REASONING, SYSTEM, TOOL, ARGUMENT, RESULT = (f"Probe7f3{letter}" for letter in "abcdefg")

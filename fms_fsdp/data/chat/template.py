@@ -11,10 +11,11 @@ import re
 import sys
 from typing import Any
 
-from fms_fsdp.data.chat.options import chat_options
 from fms_fsdp.data.chat.renderer import ANSWER, QUESTION, USER, Renderer
 from fms_fsdp.data.chat.turns import TurnFormat
-from fms_fsdp.data.rows.examples import BadRow, Chat, Message, Rendering, answer, is_trained
+from fms_fsdp.data.chat_options import chat_options
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Chat, Message, Rendering, answer, is_trained
 from fms_fsdp.errors import UserError
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)

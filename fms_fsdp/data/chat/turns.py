@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fms_fsdp.data.chat.options import chat_options
 from fms_fsdp.data.chat.renderer import (
     ANSWER,
     ARGUMENT,
@@ -23,7 +22,9 @@ from fms_fsdp.data.chat.renderer import (
     calls_as_text,
     tool_use,
 )
-from fms_fsdp.data.rows.examples import BadRow, Message, Rendering, answer
+from fms_fsdp.data.chat_options import chat_options
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Message, Rendering, answer
 
 _PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\s+|[^\s<\[]+|.")
 _CLOSING_TAG = re.compile(r"</([^<>\s'\"]+)>|\[/([^\[\]\s'\"]+)\]")

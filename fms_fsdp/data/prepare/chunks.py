@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fms_fsdp.data.prepare.dialogues import BATCH_SIZE, Answering, Dialogue
+from fms_fsdp.data.prepare.conversion import BATCH_SIZE, Answering, Dialogue
 from fms_fsdp.data.prepare.encoding import Encoder, check_embedded
 from fms_fsdp.data.prepare.summary import Summary, marked, tally
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.read.sources import Record
-from fms_fsdp.data.rows.examples import BadRow, Chat, Example, Ids, Rendering, Text
+from fms_fsdp.data.rows.examples import Chat, Example, Ids, Rendering, Text
 from fms_fsdp.data.stream.shards import Document
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from fms_fsdp.data.paths import MANIFEST
 from fms_fsdp.data.prepare.summary import Summary
-from fms_fsdp.data.read.files import MANIFEST
 from fms_fsdp.data.stream.shards import Document, digest, is_intact, write_shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, discard, publish, read_json, remove_partials, write_json

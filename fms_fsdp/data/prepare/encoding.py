@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fms_fsdp.data.chat.options import chat_options
 from fms_fsdp.data.chat.template import Template
-from fms_fsdp.data.rows.examples import BadRow, Ids, Rendering
+from fms_fsdp.data.chat_options import chat_options
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Ids, Rendering
 from fms_fsdp.data.stream.delimiters import Delimiters
 from fms_fsdp.data.stream.shards import Document
 

@@ -12,21 +12,22 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from fms_fsdp.data.chat.options import chat_options
 from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.paths import dataset_sources
 from fms_fsdp.data.prepare.chunks import Chunk, convert, make_chunks
+from fms_fsdp.data.prepare.conversion import Answerer, Answering
 from fms_fsdp.data.prepare.destination import Destination
-from fms_fsdp.data.prepare.dialogues import Answerer, Answering
 from fms_fsdp.data.prepare.encoding import Encoder
 from fms_fsdp.data.prepare.summary import Summary
-from fms_fsdp.data.read.files import dataset_sources
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.read.formats import container, is_running_text
 from fms_fsdp.data.read.selection import check_source, holds_shards, input_files, listing
 from fms_fsdp.data.read.sources import LONGEST_CHAT, Record, is_hub_name, read_records, source_files, training_split
 from fms_fsdp.data.read.text import TEXT_PIECE, pieces
 from fms_fsdp.data.rows.batches import rows_with_results
-from fms_fsdp.data.rows.examples import BadRow, Chat, Ids, Text
+from fms_fsdp.data.rows.examples import Chat, Ids, Text
 from fms_fsdp.data.stream.delimiters import Delimiters
 from fms_fsdp.data.stream.shards import DamagedFile, digest, tokenizer_identity
 from fms_fsdp.errors import UserError

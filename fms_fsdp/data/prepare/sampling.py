@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.paths import dataset_sources
 from fms_fsdp.data.prepare.chunks import convert, make_chunks
-from fms_fsdp.data.prepare.dialogues import Answering
+from fms_fsdp.data.prepare.conversion import Answering
 from fms_fsdp.data.prepare.encoding import Encoder
 from fms_fsdp.data.prepare.preparation import file_records
-from fms_fsdp.data.read.files import dataset_sources
 from fms_fsdp.data.read.selection import selected_files
 from fms_fsdp.data.read.sources import is_hub_name
 from fms_fsdp.data.stream.delimiters import Delimiters

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fms_fsdp.data.rows.skips import Skips
+from fms_fsdp.data.read.bad_rows import Skips
 from fms_fsdp.data.stream.shards import Document
 
 _SHOWN_CHARACTERS = 400

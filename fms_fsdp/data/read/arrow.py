@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.read.text import Rows
-from fms_fsdp.data.rows.examples import BadRow
 from fms_fsdp.data.rows.values import parse_json
 from fms_fsdp.data.stream.shards import is_arrow_file, token_column
 

@@ -12,10 +12,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.read.json import is_message
 from fms_fsdp.data.read.text import CODE_FENCE, LONGEST_LINE, NOT_UTF8, Rows, check_decoded, read_lines, undecoded
 from fms_fsdp.data.rows.columns import CHATS, IDS, KNOWN, MASKS, named_columns
-from fms_fsdp.data.rows.examples import BadRow
 from fms_fsdp.data.rows.values import parse_json, plain_name
 from fms_fsdp.errors import UserError
 

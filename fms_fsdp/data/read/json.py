@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.read.text import LONGEST_LINE, Rows, check_decoded, each_line, open_text
 from fms_fsdp.data.rows.columns import CHATS, IDS, INPUTS, KNOWN, PROMPTS, TEXTS, named_columns
-from fms_fsdp.data.rows.examples import BadRow
 from fms_fsdp.data.rows.messages import has_speaker
 from fms_fsdp.data.rows.values import parse_json, plain_name
 from fms_fsdp.errors import UserError

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from fms_fsdp.data.options import FILE_TYPES, DataOptions
-from fms_fsdp.data.read.files import dataset_sources, find_files
+from fms_fsdp.data.paths import dataset_sources, find_files
 from fms_fsdp.data.read.sources import data_files, is_hub_name, source_files, training_split
 from fms_fsdp.data.stream.shards import Shard, is_shard
 from fms_fsdp.errors import UserError

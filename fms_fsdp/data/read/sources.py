@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fms_fsdp.data.read.files import MANIFEST, find_files
+from fms_fsdp.data.paths import MANIFEST, find_files
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.read.formats import READERS, container, read_rows
 from fms_fsdp.data.read.hub import HUB_NAME, hub_files
 from fms_fsdp.data.read.json import is_message
 from fms_fsdp.data.read.text import Rows
 from fms_fsdp.data.rows.columns import read_examples
-from fms_fsdp.data.rows.examples import BadRow, Chat, Example
+from fms_fsdp.data.rows.examples import Chat, Example
 from fms_fsdp.data.rows.values import as_fields
 from fms_fsdp.errors import UserError, suggest
 

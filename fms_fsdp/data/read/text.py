@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from fms_fsdp.data.rows.examples import BadRow
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.errors import UserError
 
 # A place such as "line 3", and the row there or a BadRow.

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.rows import logs as chat_logs
-from fms_fsdp.data.rows.examples import BadRow, Chat, Example, Ids, Message, Text, answer
+from fms_fsdp.data.rows.examples import Chat, Example, Ids, Message, Text, answer
 from fms_fsdp.data.rows.messages import has_speaker, read_messages, read_tools, read_transcript
 from fms_fsdp.data.rows.values import (
     as_fields,

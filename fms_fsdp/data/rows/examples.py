@@ -12,14 +12,6 @@ import numpy as np
 Message = dict[str, Any]
 
 
-class BadRow(Exception):
-    """A row that cannot be used. The reason completes "the row ...", and rows are counted by it."""
-
-    def __init__(self, reason: str, detail: object = ""):
-        super().__init__(f"{reason} ({str(detail)[:300]})" if detail else reason)
-        self.reason = reason
-
-
 @dataclass(frozen=True, slots=True)
 class Text:
     text: str

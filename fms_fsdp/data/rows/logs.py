@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from fms_fsdp.data.rows.examples import BadRow, Message, answer
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Message, answer
 from fms_fsdp.data.rows.messages import has_speaker, read_messages, read_transcript
 from fms_fsdp.data.rows.streamed import whole_response
 from fms_fsdp.data.rows.values import as_fields, as_list, as_text, first, is_false, plain_name, unquoted

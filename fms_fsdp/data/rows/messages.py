@@ -7,7 +7,8 @@ import json
 import re
 from typing import Any
 
-from fms_fsdp.data.rows.examples import BadRow, Message
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Message
 from fms_fsdp.data.rows.values import (
     as_fields,
     as_list,

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from fms_fsdp.data.rows.examples import BadRow
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.rows.values import as_fields, as_list, as_text, parse_json
 
 _EVENTS = re.compile(r"\s*(event: ?[\w.]+\s+)?data: ?\{")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fms_fsdp.data.rows.examples import BadRow
+from fms_fsdp.data.read.bad_rows import BadRow
 
 _LONGEST_NAME = 1000
 

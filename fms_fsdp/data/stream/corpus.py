@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fms_fsdp.data.options import DataOptions
-from fms_fsdp.data.read.files import dataset_sources, find_files
+from fms_fsdp.data.paths import dataset_sources, find_files
 from fms_fsdp.data.stream.delimiters import Delimiters
 from fms_fsdp.data.stream.index import Indexer, Part
 from fms_fsdp.data.stream.order import keyed, permute

@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from fms_fsdp.data.chat.options import chat_options
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.stream.delimiters import Delimiters
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, replacing_file

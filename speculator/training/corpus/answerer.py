@@ -3,7 +3,7 @@
 import numpy as np
 
 from fms_fsdp.base.generation import Request, Turn
-from fms_fsdp.data.prepare.dialogues import Answerer
+from fms_fsdp.data.prepare.conversion import Answerer
 from fms_fsdp.data.stream.prefixes import Prefixes
 from speculator.training.corpus.prompts import TOP_K
 from speculator.training.traces.runner import Runner

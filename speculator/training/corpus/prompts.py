@@ -14,7 +14,7 @@ from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.encoding import encode_continuation
-from fms_fsdp.data.rows.examples import BadRow
+from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.errors import UserError
 
 # Left alone, a model asks much the same few questions. These first words send it in different directions.

@@ -23,9 +23,9 @@ from fms_fsdp.base.models.parts import blocks_of
 from fms_fsdp.base.models.static import packs
 from fms_fsdp.base.parallel.layout import check_layout, mesh_shape
 from fms_fsdp.base.trace import FINAL, Trace
-from fms_fsdp.data.chat.options import set_chat_options
+from fms_fsdp.data.chat_options import set_chat_options
 from fms_fsdp.data.options import DataOptions
-from fms_fsdp.data.prepare.dialogues import BATCH_SIZE
+from fms_fsdp.data.prepare.conversion import BATCH_SIZE
 from fms_fsdp.data.prepare.sampling import ASSUMED_PROMPT, Lengths, sample_lengths
 from fms_fsdp.data.stream.packing import TOKENS_PER_TARGET
 from fms_fsdp.data.stream.rows import prompt_bound

@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from fms_fsdp.data.rows.examples import BadRow
 from fms_fsdp.errors import UserError
 
 TOLERATED_SHARE = 0.1
 # In a small file a few rows are a large share, so this many may be bad as long as they are not most of it.
 TOLERATED_ROWS = 10
 NAMED_ROWS = 5
+
+
+class BadRow(Exception):
+    """A row that cannot be used. The reason completes "the row ...", and rows are counted by it."""
+
+    def __init__(self, reason: str, detail: object = ""):
+        super().__init__(f"{reason} ({str(detail)[:300]})" if detail else reason)
+        self.reason = reason
 
 
 @dataclass

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from fms_fsdp.data.prepare.encoding import Encoder, add_turn, check_embedded
 from fms_fsdp.data.prepare.summary import Summary
-from fms_fsdp.data.rows.examples import BadRow, Chat
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.rows.examples import Chat
 from fms_fsdp.data.stream.shards import Document
 from fms_fsdp.mesh import World
 
