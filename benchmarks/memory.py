@@ -16,7 +16,7 @@ from fms_fsdp.mesh import World
 from fms_fsdp.metrics import read_metrics
 from fms_fsdp.options import parse
 from speculator.commands.plan import estimate_for
-from speculator.settings.train import PlanConfig
+from speculator.settings.commands import PlanConfig
 
 REPEATS = 5
 BRIEF_RUN = {

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fms_fsdp.base.generation import Request
 from fms_fsdp.base.loading.pretrained import find_end_tokens
-from speculator.drafters.mlp import MLP, MLPSettings
+from speculator.drafters.mlp import MLP
+from speculator.settings.drafter import DrafterSettings
 
 DEPTH = 3
 
@@ -54,7 +55,7 @@ def run_requests(model: Any, requests: Sequence[Request], top_k: int) -> list[li
 class PlainRecipe:
     def __init__(self, model: Any, width: int) -> None:
         self.model = model
-        settings = MLPSettings(n_speculator_heads=DEPTH, speculator_width=width, speculator_tables="random")
+        settings = DrafterSettings(n_speculator_heads=DEPTH, speculator_width=width, speculator_tables="random")
         with model.device:
             self.drafter = MLP(MLP.shape_for(model.config, settings)).initialize(torch.empty(0), torch.empty(0))
         self.optimizer = torch.optim.AdamW(self.drafter.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)

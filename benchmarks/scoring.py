@@ -14,7 +14,8 @@ from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import Strategy
 from speculator.drafters.interface import Drafter
 from speculator.evaluation.answers import WARM_UP_TOKENS
-from speculator.training.objective.alignment import Objective, ObjectiveOptions, align, chain_passes
+from speculator.settings.train import ObjectiveOptions
+from speculator.training.objective.alignment import Objective, align, chain_passes
 
 NEW_TOKENS, BATCH = 128, 40
 Decoder = Callable[[list[int], Sampling], list[int]]

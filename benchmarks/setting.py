@@ -12,8 +12,8 @@ from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.base.loading.pretrained import load_model, load_tokenizer
 from fms_fsdp.base.models.static import TransformersModel
 from fms_fsdp.data.prompts import Prompt, read_prompts
+from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
-from speculator.settings.resolved import Resolved
 from speculator.settings.train import TrainConfig
 from speculator.training.plan.recipes import with_defaults
 
@@ -76,6 +76,6 @@ class Setting:
     def prompt_tokens(self) -> list[list[int]]:
         return [prompt.tokens(self.tokenizer) for prompt in self.prompts]
 
-    def config(self, **flags: Any) -> Resolved:
+    def config(self, **flags: Any) -> TrainConfig:
         """The settings of a run on this device with these flags."""
-        return with_defaults(parse(TrainConfig, {"model_path": self.model_path, **flags}), self.device.type, 1, 1)
+        return with_defaults(parse(TrainConfig, {"model_path": self.model_path, **flags}), World(self.device))

@@ -16,7 +16,7 @@ from fms_fsdp.backends.timing import Stopwatch, peak_flops, seconds_for
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.stream.rows import DummyStream
 from speculator.drafters.mlp import MLP
-from speculator.settings.resolved import Resolved
+from speculator.settings.train import TrainConfig
 from speculator.training.plan.drafter_flags import new_shape
 from speculator.training.reporting import flops_per_target
 from speculator.training.traces.runner import LocalRunner
@@ -110,7 +110,7 @@ def stages(setting: Setting) -> dict[str, Any]:
     }
 
 
-def _trainer(setting: Setting, config: Resolved) -> Trainer:
+def _trainer(setting: Setting, config: TrainConfig) -> Trainer:
     base = setting.base
     with base.device:
         drafter = MLP(new_shape(base.config, config))

@@ -1,15 +1,12 @@
 """Settings as a dataclass: defaults < YAML file < flags, each value coerced to its field's type and checked."""
 
-import dataclasses
 import json
-import math
 import re
-import textwrap
-import types
-import typing
 from collections.abc import Collection, Mapping
+from dataclasses import MISSING, Field, field, fields
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import yaml
 
@@ -18,23 +15,27 @@ from fms_fsdp.errors import UserError, suggest
 Settings = TypeVar("Settings")
 FORMAT_VERSION = 1
 LARGEST_FILE = 64 * 1024
-_NOTHING = ("", "none", "null", "~")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+UNSET = ("", "none", "null", "~")
+BOUNDS = {"low": "at least", "above": "above", "high": "at most"}
 
 
-def option(
-    default: Any,
-    help: str,
-    *,
-    choices: Collection[str] = (),
-    low: float = -math.inf,
-    high: float = math.inf,
-    above: float = -math.inf,
-    **notes: Any,
-) -> Any:
-    """A field, with its help text and its allowed values."""
-    metadata = {"help": help, "choices": choices, "low": low, "high": high, "above": above, **notes}
-    return dataclasses.field(default=default, metadata=metadata)
+def option(default: Any, help: str, *, choices: Collection[str] = (), resume: str = "fixed", **notes: Any) -> Any:
+    """A field with its help text. A default of None is unset. `notes` may hold BOUNDS, the `section` that it opens,
+    and its value in the `fms_fsdp` recipe.
+
+    `resume` says when a run may change it: never if fixed, or at each launch, freely, within the drafter's shape, in an
+    extension or after a failure. Until a run has weights, it is bound only by the settings that are noted `of_text`.
+    """
+    return field(default=default, metadata={"help": help, "choices": choices, "resume": resume, **notes})
+
+
+per_launch = partial(option, resume="launch")  # not even kept
+changeable = partial(option, resume="freely")
+curing = partial(option, resume="failure")  # a loss that is not finite, or a lack of memory
+
+
+def needless(reason: str) -> Any:
+    return changeable(None, f"Accepted from fms-fsdp scripts, and needless here: {reason}.", needless=reason)
 
 
 def parse(kind: type[Settings], flags: Mapping[str, Any], presets: Mapping[str, Path] | None = None) -> Settings:
@@ -43,38 +44,28 @@ def parse(kind: type[Settings], flags: Mapping[str, Any], presets: Mapping[str, 
 
 def read_values(kind: Any, flags: Mapping[str, Any], presets: Mapping[str, Path] | None = None) -> dict[str, Any]:
     """The settings that are stated: by flags, over those of the YAML file or the preset that `config` names."""
-    given = dict(flags)
-    _check_values_are_there(kind, given)
+    known, given = {setting.name: setting for setting in fields(kind)}, dict(flags)
+    for name, value in given.items():
+        if setting := known.get(_normalised(name)):
+            _check_is_there(setting.name, value, setting)
     values = {}
-    if name := str(given.pop("config", "")):
-        values = _coerced(kind, read_yaml((presets or {}).get(name, Path(name).expanduser())), f"{name}: ")
-    values |= _coerced(kind, given, "--")
-    for field in fields(kind):
-        if field.default is dataclasses.MISSING and field.name not in values:
-            raise UserError(f"--{field.name} is needed: {field.metadata['help']}")
+    if "config" in given:
+        _check_is_there("config", file := given.pop("config"))
+        values = _coerced(known, read_yaml((presets or {}).get(str(file), Path(file).expanduser())), f"{file}: ")
+    values |= _coerced(known, given, "--")
+    for name, setting in known.items():
+        if setting.default is MISSING and name not in values:
+            raise UserError(f"--{name} is needed: {setting.metadata['help']}")
     return values
 
 
-def _check_values_are_there(kind: Any, flags: Mapping[str, Any]) -> None:
+def _check_is_there(name: str, value: Any, setting: Field[Any] | None = None) -> None:
     """A value is mostly missing because a shell variable is not set, and the default is then not what was meant."""
-    known, hints = {field.name: field for field in fields(kind)}, typing.get_type_hints(kind)
-    for given, value in flags.items():
-        name = _normalised(given)
-        if name not in (*known, "config") or bool in (hints.get(name), *typing.get_args(hints.get(name))):
-            continue
-        may_be_empty = name in known and (known[name].default == () or known[name].metadata.get("may_be_empty"))
-        if isinstance(value, bool) or (isinstance(value, str) and not value.strip() and not may_be_empty):
-            raise UserError(f"--{name} has no value. Write --{name}=VALUE, and check any shell variable in it.")
-
-
-def fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(kind)
-
-
-def subset(settings: Any, kind: type[Settings]) -> Settings:
-    """The narrower settings `kind`, from the fields of the same names that are set."""
-    values = {field.name: getattr(settings, field.name, None) for field in fields(kind)}
-    return kind(**{name: value for name, value in values.items() if value is not None})
+    if setting and _item_type(setting) is bool:
+        return
+    may_be_empty = setting and (setting.default == () or setting.metadata.get("may_be_empty"))
+    if isinstance(value, bool) or not (may_be_empty or str(value).strip()):
+        raise UserError(f"--{name} has no value. Write --{name}=VALUE, and check any shell variable in it.")
 
 
 def to_yaml(settings: Mapping[str, Any]) -> str:
@@ -127,79 +118,76 @@ def _normalised(name: str) -> str:
     return name.strip().lstrip("-").replace("-", "_").lower()
 
 
-def _coerced(kind: Any, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    known, hints = {field.name: field for field in fields(kind)}, typing.get_type_hints(kind)
+def _coerced(known: Mapping[str, Field[Any]], values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     coerced = {}
     for given, value in values.items():
-        name = _normalised(given)
-        if name not in known:
+        if (name := _normalised(given)) not in known:
             raise UserError(f"{prefix}{given} is not a setting.{suggest(name, known)} --help lists them all.")
         try:
-            coerced[name] = _convert(value, hints[name], known[name].metadata)
-        except ValueError as error:
-            raise UserError(f"{prefix}{name} must be {error}, not {value!r}.") from None
+            coerced[name] = _value(value, known[name])
+        except ValueError:
+            raise UserError(f"{prefix}{name} must be {_wanted(known[name])}, not {value!r}.") from None
     return coerced
 
 
-def _convert(value: Any, hint: Any, limits: Mapping[str, Any]) -> Any:
-    """Raises ValueError with a phrase for what the value must be."""
+def _value(value: Any, setting: Field[Any]) -> Any:
     text = str(value).strip()
-    if isinstance(hint, types.UnionType):
-        unset = text.lower() in _NOTHING and text.lower() not in limits["choices"]
-        return None if unset else _convert(value, typing.get_args(hint)[0], limits)
-    if typing.get_origin(hint) is tuple:
+    if setting.default is None and text.lower() in UNSET and text.lower() not in setting.metadata["choices"]:
+        return None
+    if get_origin(setting.type) is tuple:
         # sbatch scripts quote lists twice, and the shell leaves the quotes in.
         items = value if isinstance(value, list | tuple) else text.strip("\"'[]()").split(",")
-        stripped = (str(item).strip("\"' ") for item in items)
-        return tuple(_convert(item, typing.get_args(hint)[0], limits) for item in stripped if item)
+        return tuple(_item(bare, setting) for item in items if (bare := str(item).strip("\"' ")))
     if isinstance(value, list | tuple):
-        raise ValueError("one value")
-    if hint is bool:
-        if text.lower() not in _BOOLEANS:
-            raise ValueError("true or false")
-        return _BOOLEANS[text.lower()]
-    if hint in (int, float):
-        return _number(text, hint, limits)
-    if limits["choices"] and text.lower() not in limits["choices"]:
-        raise ValueError(f"one of {', '.join(limits['choices'])}")
-    return text.lower() if limits["choices"] else str(value)
+        raise ValueError
+    return _item(str(value), setting)
 
 
-def _number(text: str, kind: type, limits: Mapping[str, Any]) -> Any:
-    words = {"low": "at least", "above": "above", "high": "at most"}
-    bounds = " and ".join(f"{word} {limits[key]:.12g}" for key, word in words.items() if math.isfinite(limits[key]))
-    wanted = ValueError(f"{'a whole number' if kind is int else 'a number'}{', ' if bounds else ''}{bounds}")
-    if kind is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text):  # a thousands separator, in much of the world
-        raise wanted
-    try:
-        number = float(text)
-    except ValueError:
-        raise wanted from None
-    inside = limits["low"] <= number <= limits["high"] and number > limits["above"] and math.isfinite(number)
-    if not inside or kind(number) != number:
-        raise wanted
-    return kind(number)
+def _item(text: str, setting: Field[Any]) -> Any:
+    import pydantic  # which --help should not wait for
+
+    kind, notes = _item_type(setting), setting.metadata
+    if notes["choices"] or kind is bool:
+        words: Any = Literal[*notes["choices"]] if notes["choices"] else bool
+        return pydantic.TypeAdapter(words).validate_python(text.strip().lower())
+    if kind is str:
+        return text
+    if kind is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text.strip()):  # a thousands separator, in much of the world
+        raise ValueError
+    bounds = pydantic.Field(ge=notes.get("low"), gt=notes.get("above"), le=notes.get("high"), allow_inf_nan=False)
+    return pydantic.TypeAdapter(Annotated[kind, bounds]).validate_python(float(text))
 
 
-def explain(field: dataclasses.Field[Any]) -> str:
-    """One setting's help, with its choices and defaults."""
-    notes = [field.metadata["help"]]
-    if field.metadata["choices"]:
-        notes.append(f"One of {', '.join(field.metadata['choices'])}.")
-    if field.default not in (None, (), dataclasses.MISSING):
-        notes.append(f"Default: {field.default}.")
-    if "recipe" in field.metadata:
-        notes.append(f"In the fms_fsdp recipe: {field.metadata['recipe']}.")
+def _item_type(setting: Field[Any]) -> Any:
+    return next(iter(get_args(setting.type)), setting.type)
+
+
+def _wanted(setting: Field[Any]) -> str:
+    notes = setting.metadata
+    if notes["choices"]:
+        return f"one of {', '.join(notes['choices'])}"
+    kind = {str: "one value", bool: "true or false", int: "a whole number", float: "a number"}[_item_type(setting)]
+    bounds = " and ".join(f"{words} {notes[key]:.12g}" for key, words in BOUNDS.items() if key in notes)
+    return f"{kind}, {bounds}" if bounds else kind
+
+
+def explain(setting: Field[Any]) -> str:
+    """One setting's help, with its choices and its defaults."""
+    notes = [setting.metadata["help"]]
+    if setting.metadata["choices"]:
+        notes.append(f"One of {', '.join(setting.metadata['choices'])}.")
+    if setting.default not in (None, (), MISSING):
+        notes.append(f"Default: {setting.default}.")
+    if "fms_fsdp" in setting.metadata:
+        notes.append(f"In the fms_fsdp recipe: {setting.metadata['fms_fsdp']}.")
     return " ".join(notes)
 
 
-def help_text(kind: Any) -> str:
-    lines = []
-    for field in fields(kind):
-        if "section" in field.metadata:
-            lines += ["", f"{field.metadata['section']}:"]
-        lines += [
-            f"  --{field.name}",
-            *textwrap.wrap(explain(field), 100, initial_indent=" " * 6, subsequent_indent=" " * 6),
-        ]
-    return "\n".join(lines)
+def sections(kind: Any) -> dict[str, list[Field[Any]]]:
+    """The settings under their headings."""
+    found: dict[str, list[Field[Any]]] = {}
+    heading = "Flags"
+    for setting in fields(kind):
+        heading = setting.metadata.get("section", heading)
+        found.setdefault(heading, []).append(setting)
+    return found

@@ -2,32 +2,27 @@
 
 import inspect
 
-from fms_fsdp.options import explain, fields
+from fms_fsdp.options import explain, sections
 from speculator.cli import COMMANDS
-from speculator.settings.model import ModelSettings
 
-INTRODUCTION = """# Options
+print("""# Options
 
-`python scripts/options_page.py > docs/options.md` writes this page, and `speculator COMMAND --help` shows the same.
+`speculator COMMAND --help` shows the same as this page, which `python scripts/options_page.py` prints.
 
 A flag wins over the YAML file that `--config` names, which wins over the defaults. The file holds `name: value` lines,
 unnested, up to 64 KiB. `--config` also takes the name of a preset in configs/, such as `fms_fsdp`. Lists are separated
-by commas. [Training](training.md) says how unset values are sized.
+by commas, and `none` unsets a flag. [Training](training.md#recipes) says how unset values are sized.""")
 
-## The base model
-
-These belong to every command but `export` and `report`.
-"""
-
-
-def table(settings: list) -> str:
-    rows = (f"| `--{field.name}` | {explain(field)} |" for field in settings)
-    return "\n".join(["| Flag | Meaning |", "| --- | --- |", *rows])
-
-
-print(INTRODUCTION, table(list(fields(ModelSettings))), sep="\n")
+shown = []
 for command, kind in COMMANDS.items():
-    inherited = fields(COMMANDS["train"] if command == "plan" else ModelSettings)
-    note = " It takes all the flags of `train`." * (command == "plan")
-    own = [field for field in fields(kind) if field not in inherited]
-    print(f"\n## speculator {command}\n\n{inspect.getdoc(kind)}{note}\n\n{table(own)}")
+    print(f"\n## speculator {command}\n\n{inspect.getdoc(kind)}")
+    shared = [
+        f"[{name}](#{name.lower().replace(' ', '-')})" for name, flags in sections(kind).items() if flags in shown
+    ]
+    if shared:
+        print(f"\nIt also takes the flags under {', '.join(shared)}.")
+    for name, flags in sections(kind).items():
+        if flags not in shown:
+            shown.append(flags)
+            rows = (f"| `--{flag.name}` | {explain(flag)} |" for flag in flags)
+            print("", f"### {name}", "", "| Flag | Meaning |", "| --- | --- |", *rows, sep="\n")

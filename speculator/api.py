@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.errors import UserError
 from fms_fsdp.isolation import Turns, torch_defaults
 from fms_fsdp.mesh import World, join_world
-from fms_fsdp.options import parse, read_values, subset
+from fms_fsdp.options import parse, read_values
 from fms_fsdp.signals import Stopped
 from speculator.commands.opening import open_base, open_speculator
 from speculator.commands.train import train as run_training
@@ -23,7 +24,7 @@ from speculator.decoding.drafting import Strategy
 from speculator.decoding.hook import GenerateHook
 from speculator.decoding.model_sampling import sampling_for
 from speculator.evaluation.measure import evaluate
-from speculator.settings.decode import DecodeSettings
+from speculator.settings.commands import DecodeSettings
 from speculator.settings.model import ModelSettings
 from speculator.settings.train import PRESETS, TrainConfig
 from speculator.settings.unused import without_unused
@@ -53,10 +54,10 @@ class Decoder:
             return evaluate(self._base, self._strategy, _prompts(prompts), self._sampling(sampling), self._config.raw)
 
     def _sampling(self, given: dict[str, float]) -> Sampling:
-        known = vars(sampling_for(self._config, self._base.name))
-        if unknown := given.keys() - known.keys():
+        known = [field.name for field in fields(Sampling)]
+        if unknown := given.keys() - known:
             raise UserError(f"{unknown.pop()} cannot be set here; {', '.join(known)} can.")
-        return subset(parse(DecodeSettings, {"speculator_path": "any", **known, **given}), Sampling)
+        return sampling_for(replace(self._config, **read_values(DecodeSettings, given)), self._base.name)
 
 
 @torch_defaults()

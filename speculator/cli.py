@@ -4,7 +4,9 @@ import inspect
 import os
 import re
 import sys
+import textwrap
 import time
+from dataclasses import fields
 from importlib import import_module
 from importlib.metadata import version
 from itertools import pairwise
@@ -14,16 +16,21 @@ import fire
 from fire.decorators import SetParseFn
 
 from fms_fsdp.errors import UserError, suggest
-from fms_fsdp.options import fields, help_text, read_values
+from fms_fsdp.options import explain, read_values, sections
 from fms_fsdp.terminal import take_terminal
-from speculator.settings.bench import BenchConfig
-from speculator.settings.decode import EvaluateConfig, GenerateConfig
-from speculator.settings.export import ExportConfig
-from speculator.settings.inspect import CaptureConfig, ReportConfig
-from speculator.settings.prepare import PrepareConfig
-from speculator.settings.train import PRESETS, PlanConfig, TrainConfig
+from speculator.settings.commands import (
+    BenchConfig,
+    CaptureConfig,
+    EvaluateConfig,
+    ExportConfig,
+    GenerateConfig,
+    PlanConfig,
+    PrepareConfig,
+    ReportConfig,
+    VllmConfig,
+)
+from speculator.settings.train import PRESETS, TrainConfig
 from speculator.settings.unused import without_unused
-from speculator.settings.vllm import VllmConfig
 
 COMMANDS: dict[str, Any] = {
     "train": TrainConfig,
@@ -74,10 +81,13 @@ def usage(name: str) -> str:
         return "\n".join(
             ["Usage: speculator COMMAND --flag=value ...", "", *lines, "", "COMMAND --help explains its flags."]
         )
-    return (
-        f"Usage: speculator {name} [--config=FILE.yaml] --flag=value ...\n\n{inspect.getdoc(COMMANDS[name])}\n"
-        f"Flags win over the settings in the --config file.\n{help_text(COMMANDS[name])}"
-    )
+    lines = [f"Usage: speculator {name} [--config=FILE.yaml] --flag=value ...", "", str(inspect.getdoc(COMMANDS[name]))]
+    lines.append("Flags win over the settings in the --config file.")
+    for heading, settings in sections(COMMANDS[name]).items():
+        lines += ["", f"{heading}:"]
+        for setting in settings:
+            lines += [f"  --{setting.name}", textwrap.indent(textwrap.fill(explain(setting), 94), " " * 6)]
+    return "\n".join(lines)
 
 
 def read_flags(arguments: list[str], positional: str | None = None) -> dict[str, Any]:

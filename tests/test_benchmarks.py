@@ -12,7 +12,8 @@ from benchmarks import __main__ as benchmark
 from benchmarks import data, setting, steps
 from benchmarks.plain import DEPTH, PlainRecipe, run_requests
 from fms_fsdp.base.generation import Request, Turn, generate
-from speculator.training.objective.alignment import Objective, ObjectiveOptions, align
+from speculator.settings.train import ObjectiveOptions
+from speculator.training.objective.alignment import Objective, align
 
 
 def test_the_plain_recipe_has_the_loss_of_our_cross_entropy():
@@ -20,7 +21,7 @@ def test_the_plain_recipe_has_the_loss_of_our_cross_entropy():
     rows = torch.randint(VOCAB_SIZE, (2, 20 + DEPTH + 1), generator=torch.Generator().manual_seed(0))
     batch = align(base.read(rows, torch.zeros_like(rows), rows >= 0), DEPTH)
     batch.valid[batch.positions >= 20] = False  # the plain recipe trains only the entries that have every depth
-    objective = Objective(copy.deepcopy(recipe.drafter), base.head, ObjectiveOptions("ce"))
+    objective = Objective(copy.deepcopy(recipe.drafter), base.head, ObjectiveOptions("ce", depth_decay=1.0))
     assert recipe.stage1(rows, 0.0) == pytest.approx(objective(batch, batch.valid.sum((0, 1)))[0].item(), rel=1e-5)
 
 

@@ -1,22 +1,30 @@
-"""What the user says about their data. Imports nothing heavy, so that `--help` is quick."""
+"""What the user says about their data."""
 
 from dataclasses import dataclass
+from functools import partial
+
+from fms_fsdp.options import changeable, option
 
 FILE_TYPES = ("auto", "arrow", "hf_parquet")
+token = partial(option, None, low=0, may_be_empty=True)
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    """Without `datasets`, everything under `data_path` is one data set; without `weights`, each counts by its size."""
-
-    data_path: str
-    datasets: tuple[str, ...] = ()
-    weights: tuple[float, ...] = ()
-    file_type: str = "auto"
-    col_name: str | None = None
-    bos_token: int | None = None
-    eos_token: int | None = None
-    bol_token: int | None = None
-    eol_token: int | None = None
-    strip_tokens: tuple[int, ...] = ()
-    validation_share: float = 0.0
+    data_path: str = changeable(
+        None,
+        "Arrow shards, or text, chat or prompts in any form that `prepare` reads. Unset: the model writes a corpus.",
+        section="Data",
+    )
+    datasets: tuple[str, ...] = option((), "Folders under --data_path to mix. Unset: all of it is one data set.")
+    weights: tuple[float, ...] = option((), "Each data set's share of the targets. Unset: by size.", low=0)
+    file_type: str = option("auto", "What --data_path holds.", choices=FILE_TYPES)
+    col_name: str | None = option(None, "The column to read, where there is doubt.")
+    bos_token: int | None = token("Token put before each document of fms-fsdp shards.")
+    eos_token: int | None = token("Token put after each document of fms-fsdp shards. Unset: the model's.")
+    bol_token: int | None = token("Token put at the start of each row.")
+    eol_token: int | None = token("Token put at the end of each row.")
+    strip_tokens: tuple[int, ...] = option((), "Tokens removed from both ends of fms-fsdp documents.", low=0)
+    validation_share: float = option(
+        None, "Share of documents held out. Unset: 0.02.", low=0, high=0.5, of_text=True, fms_fsdp=0
+    )

@@ -18,7 +18,7 @@ QUINTICS = (8.287, -23.596, 17.300), (4.107, -2.948, 0.545), (3.949, -2.909, 0.5
 SAFETY = 1.01
 # The update's root mean square, as a share of the learning rate. It lets one rate serve AdamW too.
 UPDATE_SIZE = 0.4
-# In float32 on a CPU, whole matrices would take half of a step. There each block of rows is orthogonalised apart.
+# Where whole matrices would take too long, each block of so many rows is orthogonalised apart.
 BLOCK_ROWS = 256
 
 
@@ -59,9 +59,10 @@ def in_blocks(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype, blocks: bool) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
         self.dtype = dtype  # of the iteration
+        self.blocks = blocks
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -70,7 +71,7 @@ class Muon(torch.optim.Optimizer):
             momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
             momentum.lerp_(parameter.grad, 1 - MOMENTUM)
             direction = whole(parameter.grad.lerp(momentum, MOMENTUM))
-            blocks = in_blocks(direction) if direction.is_cpu and self.dtype == torch.float32 else direction
+            blocks = in_blocks(direction) if self.blocks else direction
             update = laid_like(parameter, orthogonalised(blocks, self.dtype).reshape(direction.shape))
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
             parameter.add_(update, alpha=-group["lr"] * UPDATE_SIZE * max(blocks.shape[-2:]) ** 0.5)

@@ -1,6 +1,5 @@
 """A model under training on every rank: its sharding, its precision and its optimizer."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,30 +10,17 @@ from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import DTYPES, World
 from fms_fsdp.optim.muon import Muon, muon_parameters
+from fms_fsdp.optim.options import ReplicaOptions
 from fms_fsdp.optim.sharded_tensors import laid_like, whole
 
 MODEL, OPTIMIZER, SCALER = "model.", "optimizer.", "scaler."
 WEIGHT_DECAY = 0.1
 
 
-@dataclass(frozen=True)
-class ReplicaOptions:
-    speculator_sharding: str = "no_shard"
-    mixed_precision: bool = True
-    param_dtype: str | None = None
-    reduce_dtype: str = "fp32"
-    backward_prefetch: bool = True
-    grad_clip_thresh: float = 1.0
-    optimizer: str = "adamw"
-
-    def shards(self, world_size: int, ranks_per_node: int) -> int:
-        """How many ranks share one copy."""
-        return {"no_shard": 1, "sdp": world_size, "fsdp": world_size}.get(self.speculator_sharding, ranks_per_node)
-
-    def compute_dtype(self, device: torch.device) -> torch.dtype:
-        if self.param_dtype:
-            return DTYPES[self.param_dtype]
-        return fast_dtype(device) if self.mixed_precision else torch.float32
+def compute_dtype(options: ReplicaOptions, device: torch.device) -> torch.dtype:
+    if options.param_dtype:
+        return DTYPES[options.param_dtype]
+    return fast_dtype(device) if options.mixed_precision else torch.float32
 
 
 class Replica:
@@ -42,7 +28,7 @@ class Replica:
 
     def __init__(self, module: nn.Module, options: ReplicaOptions, world: World) -> None:
         self.module, self.options, self.world = module.to(world.device), options, world
-        self.dtype = options.compute_dtype(world.device)
+        self.dtype = compute_dtype(options, world.device)
         if options.param_dtype == "tf32":
             torch.set_float32_matmul_precision("high")
         if world.size > 1:
@@ -53,7 +39,9 @@ class Replica:
     def _make_optimizers(self, for_muon: set[str]) -> None:
         matrices = [p for name, p in self.module.named_parameters() if name in for_muon]
         others = [p for name, p in self.module.named_parameters() if name not in for_muon]
-        self.optimizers: list[torch.optim.Optimizer] = [Muon(matrices, WEIGHT_DECAY, self.dtype)] if matrices else []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        if matrices:
+            self.optimizers.append(Muon(matrices, WEIGHT_DECAY, self.dtype, self.options.muon_blocks))
         if others:
             self.optimizers.append(torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True))
 

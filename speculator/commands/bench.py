@@ -11,7 +11,7 @@ from speculator.evaluation.measure import BUILT_IN_PROMPTS
 from speculator.server.connection import Connection, root_url
 from speculator.server.load import LoadedServer
 from speculator.server.race import race
-from speculator.settings.bench import BenchConfig
+from speculator.settings.commands import BenchConfig
 
 
 def bench(config: BenchConfig) -> None:

@@ -11,7 +11,7 @@ from fms_fsdp.data.prompts import read_prompts
 from fms_fsdp.mesh import join_world
 from speculator.commands.opening import open_base
 from speculator.commands.outputs import output_file
-from speculator.settings.inspect import CaptureConfig
+from speculator.settings.commands import CaptureConfig
 
 log = logging.getLogger(__name__)
 

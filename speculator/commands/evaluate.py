@@ -10,7 +10,7 @@ from speculator.decoding.model_sampling import sampling_for
 from speculator.evaluation import measure
 from speculator.evaluation.stored_figures import is_evaluation
 from speculator.evaluation.text_report import summary
-from speculator.settings.decode import EvaluateConfig
+from speculator.settings.commands import EvaluateConfig
 
 
 def evaluate(config: EvaluateConfig) -> None:

@@ -19,7 +19,7 @@ from speculator.drafters.stored import Speculator
 from speculator.export import export as export_speculator
 from speculator.export import is_export
 from speculator.export.hub import check_repository, push
-from speculator.settings.export import ExportConfig
+from speculator.settings.commands import ExportConfig
 from speculator.storage.locate import base_name_of, check_fit, find_ours, find_speculator
 
 log = logging.getLogger(__name__)

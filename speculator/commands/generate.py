@@ -12,7 +12,7 @@ from speculator.commands.opening import open_speculator
 from speculator.decoding.decoder import decode, speculative_strategy
 from speculator.decoding.drafting import Strategy
 from speculator.decoding.model_sampling import left_out, left_out_sentence, sampling_for
-from speculator.settings.decode import GenerateConfig
+from speculator.settings.commands import GenerateConfig
 
 log = logging.getLogger(__name__)
 

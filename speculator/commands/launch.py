@@ -10,13 +10,12 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import main as torchrun
 
 from fms_fsdp.base.loading.load import check_layout
-from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.errors import UserError
-from fms_fsdp.options import subset
+from fms_fsdp.mesh import World
 from fms_fsdp.signals import STOP_SIGNALS, Stopped, stop_with_parent
 from speculator.settings.train import TrainConfig
-from speculator.training.plan.recipes import fill, with_defaults
+from speculator.training.plan.recipes import with_defaults
 
 # For the step under way and a checkpoint, before torchrun kills ranks that were asked to stop.
 GRACE_SECONDS = 200
@@ -61,5 +60,6 @@ def _check(config: Any) -> None:
         raise UserError(f"--nproc={ranks} needs as many GPUs, and torch sees {gpus}. Use fewer, or --device=cpu.")
     if config.model_path:
         model = load_config(config.base_name(), config.trust_remote_code)
-        resolved = with_defaults(config, "cpu", ranks, ranks) if isinstance(config, TrainConfig) else config
-        check_layout(subset(fill(resolved, tp_size=ranks), BaseOptions), model, ranks, ranks)
+        if isinstance(config, TrainConfig):
+            config = with_defaults(config, World(size=ranks, ranks_per_node=ranks))
+        check_layout(config, model, ranks, ranks)

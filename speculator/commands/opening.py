@@ -17,13 +17,12 @@ from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.chat_options import ChatOptions, chat_options, set_chat_options
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.options import subset
 from speculator.drafters import FAMILIES
 from speculator.drafters.mtp.checkpoint import find_head
 from speculator.drafters.mtp.head import MTP
 from speculator.drafters.stored import Speculator
 from speculator.export.targets import warn_if_unservable
-from speculator.settings.decode import DecodeSettings
+from speculator.settings.commands import DecodeSettings
 from speculator.settings.model import ModelSettings
 from speculator.settings.train import TrainConfig
 from speculator.storage.locate import base_name_of, check_fit, find_ours, find_speculator, shipped_speculator
@@ -65,18 +64,12 @@ def open_tokenizer(config: ModelSettings) -> Any:
 
 
 def _opened(load: Callable[[BaseOptions, World], Base], config: ModelSettings, world: World) -> Base:
-    # A mistake in the chat settings is found before the weights are read.
+    config.base_name()  # a missing name, or a mistake in the chat settings, is found before the weights are read
     given = config.chat_template or config.chat_template_kwargs
     chat = chat_options(open_tokenizer(config)) if given else ChatOptions()
-    base = load(_base_options(config, world), world)
+    base = load(config, world)
     set_chat_options(base.tokenizer, chat.template, chat.kwargs, base.end_tokens, base.config.vocab_size)
     return base
-
-
-def _base_options(config: ModelSettings, world: World) -> BaseOptions:
-    config.required_model_path()
-    tp_size = (config.tp_size or world.ranks_per_node) if config.sharding_strategy == "tp" else 1
-    return replace(subset(config, BaseOptions), tp_size=tp_size)
 
 
 def for_decoding(config: Settings, world: World) -> Settings:

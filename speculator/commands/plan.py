@@ -8,11 +8,11 @@ from fms_fsdp.data.chat.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.commands.opening import check_base, open_tokenizer
-from speculator.settings.train import PlanConfig
-from speculator.training.plan.engine_choice import for_engine
+from speculator.settings.commands import PlanConfig
+from speculator.training.plan.drafter_flags import for_engine
 from speculator.training.plan.estimate import Estimate
 from speculator.training.plan.memory_check import shortage
-from speculator.training.plan.recipes import with_answer_length
+from speculator.training.plan.recipes import with_defaults
 
 # Of the GPUs that are planned for from a machine with none.
 GPUS_PER_NODE, GPU_BYTES = 8, 80e9
@@ -25,7 +25,7 @@ def plan(config: PlanConfig) -> None:
     settings, world, place = run.config, run.world, backend_of(run.device).label
     memory = run.held() | run.phases() | {"peak": run.peak(), "usable": run.capacity}
     if settings.server:
-        text_alone = Estimate(config, world, run.capacity)
+        text_alone = Estimate(settings, world, run.capacity)
         memory["peak, if the server gives no hidden states"] = text_alone.peak()
     sections = {
         f"Mesh: {world.size} {place} ranks, {world.ranks_per_node} on a node": {
@@ -54,8 +54,8 @@ def estimate_for(config: PlanConfig) -> Estimate:
         raise UserError(f"{size} ranks do not fill nodes of {per_node}. Give the ranks of one node as --nproc.")
     device = torch.device("cuda" if on_gpu else "cpu")
     capacity = GPU_BYTES if on_gpu and not has_gpu else usable_memory(device, per_node)
-    given = with_answer_length(config, device.type, _reasons(config))
-    return Estimate(given, World(device, size=size, ranks_per_node=per_node), capacity, not config.server)
+    world = World(device, size=size, ranks_per_node=per_node)
+    return Estimate(with_defaults(config, world, _reasons(config)), world, capacity, not config.server)
 
 
 def _reasons(config: PlanConfig) -> bool:

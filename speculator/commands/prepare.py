@@ -21,7 +21,7 @@ from fms_fsdp.mesh import World, join_world
 from speculator.commands.opening import describe_base, open_base, open_tokenizer
 from speculator.commands.runners import choose_runner, open_server
 from speculator.server.completions import Server
-from speculator.settings.prepare import PrepareConfig
+from speculator.settings.commands import PrepareConfig
 from speculator.training.corpus.answerer import answerer
 from speculator.training.corpus.prompts import REASONING_FACTOR
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from speculator.commands.outputs import output_file
 from speculator.evaluation.bench_report import read_bench
 from speculator.evaluation.html_report import Run, is_report, write_report
-from speculator.settings.inspect import ReportConfig
+from speculator.settings.commands import ReportConfig
 from speculator.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

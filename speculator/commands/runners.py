@@ -13,8 +13,8 @@ from speculator.server.completions import Server
 from speculator.server.connection import Connection
 from speculator.server.extraction import ExtractingServerRunner
 from speculator.server.server_runner import TextServerRunner
-from speculator.settings.prepare import PrepareConfig
-from speculator.settings.server import ServerSettings
+from speculator.settings.commands import PrepareConfig
+from speculator.settings.model import ServerSettings
 from speculator.settings.train import TrainConfig
 from speculator.training.traces.runner import LocalRunner, Runner
 

@@ -9,12 +9,10 @@ from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.requests import Request, Turn
 from fms_fsdp.data.chat.template import Template
-from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.prepare.preparation import check_source
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.folders import keep_if_changed
 from fms_fsdp.mesh import DTYPES, World, join_world
-from fms_fsdp.options import subset
 from fms_fsdp.trackers import check_tracker
 from speculator.commands.opening import check_base, describe_base, for_decoding, open_base, open_tokenizer
 from speculator.commands.runners import choose_runner, open_server
@@ -27,10 +25,9 @@ from speculator.evaluation.html_report import Run, is_report, write_report
 from speculator.evaluation.stored_figures import is_evaluation
 from speculator.export import export, is_export
 from speculator.export.engines import ENGINES
-from speculator.settings.resolved import Resolved
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
-from speculator.training.plan.engine_choice import for_engine
+from speculator.training.plan.drafter_flags import for_engine
 from speculator.training.plan.memory_check import check_memory, needs_blocks
 from speculator.training.plan.run_plan import Plan
 from speculator.training.run import train_speculator
@@ -44,7 +41,7 @@ SMOKE_TOKENS = 100
 def train(config: TrainConfig) -> RunFolder:
     check_tracker(config.tracker)
     if config.data_path and not config.use_dummy_dataset:
-        check_source(subset(config, DataOptions))
+        check_source(config)
     reasons = Template(open_tokenizer(config)).reasons  # a wrong name or template leaves no folder
     config = for_engine(config)
     check_base(config)
@@ -92,7 +89,7 @@ def _export(engine: str, config: TrainConfig, folder: RunFolder) -> None:
     print(route.command(speculator, output))
 
 
-def _load_model(config: Resolved, base: BaseDescription, world: World) -> BaseModel:
+def _load_model(config: TrainConfig, base: BaseDescription, world: World) -> BaseModel:
     if not (needs_blocks(config) or config.server):  # it had looked like a pure replay
         check_memory(config, world, blocks=True)
     model = open_base(config, world)

@@ -8,9 +8,8 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import World
 from speculator.commands.opening import describe_base
 from speculator.server.state_files import layer_id, serve_command
-from speculator.settings.vllm import VllmConfig
-from speculator.training.plan.drafter_flags import new_shape
-from speculator.training.plan.engine_choice import for_engine
+from speculator.settings.commands import VllmConfig
+from speculator.training.plan.drafter_flags import for_engine, new_shape
 from speculator.training.plan.recipes import with_defaults
 from speculator.training.start import Start, choose_start
 
@@ -19,7 +18,7 @@ def vllm(config: VllmConfig) -> None:
     config, name = for_engine(config), config.base_name()
     model_config = load_config(name, config.trust_remote_code)
     # The layers depend neither on the device nor on the ranks.
-    alone = with_defaults(replace(config, sharding_strategy="ddp"), "cpu", 1, 1)
+    alone = with_defaults(replace(config, sharding_strategy="ddp"), World())
     if config.init_from or config.ckpt_load_path:
         start = choose_start(describe_base(alone, World()), alone, config)
     else:  # which needs no weights

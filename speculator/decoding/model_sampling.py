@@ -1,14 +1,12 @@
 """The sampling settings in force, beside those of the model's generation config, which engines apply by default."""
 
-from dataclasses import replace
 from typing import Any
 
 from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.pretrained import explaining
 from fms_fsdp.folders import read_json
-from fms_fsdp.options import subset
 from speculator.decoding.decoder import Sampling
-from speculator.settings.decode import DecodeSettings
+from speculator.settings.commands import DecodeSettings
 
 FOLLOWED = "temperature", "top_p", "top_k"
 # Each setting that changes the text, with the value at which it does nothing.
@@ -35,8 +33,9 @@ def model_settings(model: str) -> dict[str, Any]:
 
 def sampling_for(config: DecodeSettings, model: str) -> Sampling:
     own = model_settings(model) if config.generation_config else {}
-    unset: dict[str, Any] = {name: own[name] for name in FOLLOWED if name in own and getattr(config, name) is None}
-    return subset(replace(config, **unset), Sampling)
+    given = {name: value for name in FOLLOWED if (value := getattr(config, name)) is not None}
+    followed = {name: own[name] for name in FOLLOWED if name in own} | given
+    return Sampling(config.max_new_tokens, seed=config.seed, **followed)
 
 
 def left_out(model: str, sampling: Sampling) -> dict[str, Any]:

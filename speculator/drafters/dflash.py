@@ -20,7 +20,6 @@ from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
     Rotary,
-    TransformerSettings,
     TransformerShape,
     clamped_layers,
     common_shape,
@@ -28,13 +27,7 @@ from speculator.drafters.layers.transformer import (
     sliding_shape,
 )
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
-
-
-@dataclass(frozen=True, kw_only=True)
-class DFlashSettings(TransformerSettings):
-    previous_token_rank: int = 0
-    confidence_head: bool = False
-    sliding_window: int | None = None
+from speculator.settings.drafter import DrafterSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +54,7 @@ def dflash_layers(layers: int) -> tuple[int, ...]:
 
 
 class DFlash(Drafter):
-    Settings, Shape = DFlashSettings, DFlashShape
+    Shape = DFlashShape
     learning_rate = 3e-3
     anchor_share = 0.5
     export_names: ClassVar = {
@@ -95,7 +88,7 @@ class DFlash(Drafter):
         self.rotary = Rotary(shape)
 
     @classmethod
-    def shape_for(cls, config: Any, settings: DFlashSettings) -> DFlashShape:
+    def shape_for(cls, config: Any, settings: DrafterSettings) -> DFlashShape:
         if settings.confidence_head and not settings.previous_token_rank:
             raise UserError(
                 "Engines load a confidence head only with DSpark's Markov head. Add --previous_token_rank=64."
@@ -106,7 +99,7 @@ class DFlash(Drafter):
         end = getattr(config, "eos_token_id", None) or 0
         return DFlashShape(
             **common_shape(config, settings, config.hidden_size),
-            **sliding_shape(settings.sliding_window, settings.speculator_layers),
+            **sliding_shape(settings.sliding_window, settings.layers),
             qk_norm=True,
             taps=dflash_layers(config.num_hidden_layers),
             mask_token=min(end if isinstance(end, int) else end[0], config.vocab_size - 1),

@@ -20,7 +20,6 @@ from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
     Rotary,
-    TransformerSettings,
     TransformerShape,
     clamped_layers,
     common_shape,
@@ -28,6 +27,7 @@ from speculator.drafters.layers.transformer import (
     sliding_shape,
 )
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
+from speculator.settings.drafter import DrafterSettings
 
 # An induction head needs room to match two tokens. Every engine's attention kernels take this width.
 HEAD_WIDTH = 128
@@ -35,13 +35,6 @@ HEAD_WIDTH = 128
 ROPE_THETA = 1e12
 # For the last token and the one before: the share of a head that holds its mark, and the score of a match.
 MARK_SHARES, MATCH_SCORES = (1 / 2, 5 / 16), (16, 8)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Eagle3Settings(TransformerSettings):
-    speculator_layers: int = 1
-    sliding_window: int | None = None
-    fc_norm: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +75,7 @@ class Eagle3Layer(Layer):
 
 
 class Eagle3(Drafter):
-    Settings, Shape = Eagle3Settings, Eagle3Shape
+    Shape = Eagle3Shape
     learning_rate, corpus_share = 8e-4, 0.4
     trains_across_documents = True
     export_names: ClassVar = {"embedding": "embed_tokens.weight", "midlayer": "layers.0"}
@@ -102,19 +95,20 @@ class Eagle3(Drafter):
         self.rotary = Rotary(shape)
 
     @classmethod
-    def shape_for(cls, config: Any, settings: Eagle3Settings) -> Eagle3Shape:
-        if (layers := settings.speculator_layers) != 1:
+    def shape_for(cls, config: Any, settings: DrafterSettings) -> Eagle3Shape:
+        if (layers := settings.speculator_layers or 1) != 1:
             raise UserError(f"EAGLE-3 has one layer, not {layers}. Leave the count out, or use --drafter=dflash.")
+        fc_norm = settings.fc_norm is not False
         return Eagle3Shape(
-            **common_shape(config, settings, config.hidden_size, HEAD_WIDTH),
+            **common_shape(config, settings, config.hidden_size, HEAD_WIDTH) | {"layers": layers},
             **sliding_shape(settings.sliding_window, layers),
             taps=later_layers(config.num_hidden_layers),
             rope_theta=ROPE_THETA,
             table_width=config.hidden_size if settings.speculator_tables == "base" else None,
             # Layers differ in size a hundredfold, and a text's first token dwarfs the others.
-            fc_norm=settings.fc_norm,
-            norm_before_fc=not settings.fc_norm,
-            norm_output=settings.fc_norm,
+            fc_norm=fc_norm,
+            norm_before_fc=not fc_norm,
+            norm_output=fc_norm,
         )
 
     @torch.no_grad()

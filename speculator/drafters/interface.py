@@ -22,22 +22,6 @@ State = dict[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FamilySettings:
-    """The flags that a family obeys, with its defaults. Any other drafter flag gets a warning."""
-
-    n_speculator_heads: int = 3  # tokens drafted ahead
-    draft_vocab_size: int = 0  # 0 is all
-
-    def common(self, config: Any) -> dict[str, Any]:
-        """The fields of a FamilyShape, but for its width."""
-        return {
-            "depth": self.n_speculator_heads,
-            "vocab_size": config.vocab_size,
-            "draft_vocab_size": min(self.draft_vocab_size or config.vocab_size, config.vocab_size),
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
 class FamilyShape:
     """All that it takes to build a drafter, as JSON values."""
 
@@ -47,7 +31,7 @@ class FamilyShape:
     width: int
 
     def settings(self) -> dict[str, Any]:
-        """The flags that give this shape."""
+        """The flags that give this shape. Any other drafter flag gets a warning."""
         return {"n_speculator_heads": self.depth, "draft_vocab_size": self.draft_vocab_size}
 
 
@@ -72,13 +56,10 @@ class Anchors:
 class Drafter(nn.Module, ABC):
     """Built from a `Shape`. Whatever it borrows from the base model is a buffer, so a saved drafter stands alone."""
 
-    Settings: ClassVar[Any] = FamilySettings
     Shape: ClassVar[Any] = FamilyShape
     learning_rate: ClassVar[float]
     # Of a time budget. What is left should train for two or three epochs: more only memorise the corpus.
     corpus_share: ClassVar[float] = 0.6
-    # The flags that fms-fsdp's recipe sets for this family.
-    recipe: ClassVar[dict[str, Any]] = {}
     # The first part of each name in the state dict that engines spell otherwise.
     export_names: ClassVar[dict[str, str]] = {}
     # False where engines give it the base model's whole head.

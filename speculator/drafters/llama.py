@@ -20,13 +20,13 @@ from speculator.drafters.layers.transformer import (
     Layer,
     RMSNorm,
     Rotary,
-    TransformerSettings,
     TransformerShape,
     common_shape,
     initialize_linears,
     rounded_up,
 )
 from speculator.drafters.layers.whitening import whitening
+from speculator.settings.drafter import DrafterSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class LlamaShape(TransformerShape):
 
 
 class Llama(Drafter):
-    Settings, Shape = TransformerSettings, LlamaShape
+    Shape = LlamaShape
     learning_rate = 3e-3
     export_names: ClassVar = {name: f"model.{name}" for name in ("embed_tokens", "layers", "norm")}
     same_at_every_depth = True
@@ -52,7 +52,7 @@ class Llama(Drafter):
         self.rotary = Rotary(shape)
 
     @classmethod
-    def shape_for(cls, config: Any, settings: TransformerSettings) -> LlamaShape:
+    def shape_for(cls, config: Any, settings: DrafterSettings) -> LlamaShape:
         # Whole heads on every rank, and whole blocks of llama.cpp's 32 weights.
         quarter = rounded_up(max(384, config.hidden_size // 512 * 128), math.lcm(32, most_ranks(config)))
         width = settings.speculator_width or min(config.hidden_size, quarter)

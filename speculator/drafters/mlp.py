@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,19 +10,12 @@ from torch import Tensor, nn
 
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Anchors, Drafter, FamilySettings, FamilyShape, State
+from speculator.drafters.interface import Anchors, Drafter, FamilyShape, State
 from speculator.drafters.layers.embeddings import LMHead, centred
 from speculator.drafters.layers.whitening import CHUNK_ROWS, WhitenedLinear, whitening
+from speculator.settings.drafter import DrafterSettings
 
 EPS = 1e-6
-
-
-@dataclass(frozen=True, kw_only=True)
-class MLPSettings(FamilySettings):
-    speculator_width: int | None = None
-    speculator_tie_weights: bool = True
-    speculator_scale_input: bool = True
-    speculator_tables: str = "base"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +53,8 @@ def at(modules: nn.ModuleList, depth: int) -> Any:
 
 
 class MLP(Drafter):
-    Settings, Shape = MLPSettings, MLPShape
+    Shape = MLPShape
     learning_rate = 2.5e-3
-    recipe: ClassVar = {"speculator_width": 4096}
 
     base_embedding: Tensor
     base_head: Tensor
@@ -86,7 +78,7 @@ class MLP(Drafter):
         self.token_weight = math.sqrt((1 - state_weight**2) * shape.width / 2) / state_weight
 
     @classmethod
-    def shape_for(cls, config: Any, settings: MLPSettings) -> MLPShape:
+    def shape_for(cls, config: Any, settings: DrafterSettings) -> MLPShape:
         return MLPShape(
             **settings.common(config),
             base_width=config.hidden_size,

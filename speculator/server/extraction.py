@@ -22,7 +22,7 @@ from speculator.server.connection import ServerError
 from speculator.server.prefetching import Prefetcher
 from speculator.server.server_runner import ServerRunner
 from speculator.server.state_files import layer_id, layers_named_by, serve_command
-from speculator.settings.prepare import PrepareConfig
+from speculator.settings.commands import PrepareConfig
 from speculator.settings.train import TrainConfig
 
 # A text, and the first position whose states are wanted.

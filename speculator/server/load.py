@@ -13,7 +13,7 @@ from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.data.rows.examples import Chat, Message
 from speculator.server.connection import Connection, Refused, ServerError, Transient
 from speculator.server.counters import DRAFTS, Counts, from_metrics, from_response
-from speculator.settings.bench import BenchConfig
+from speculator.settings.commands import BenchConfig
 
 MESSAGE_FIELDS = "role", "content", "reasoning_content", "tool_call_id", "name"
 WRITTEN_FIELDS = "reasoning", "reasoning_content", "content"

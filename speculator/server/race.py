@@ -17,7 +17,7 @@ from speculator.evaluation.bench_report import FORMAT_VERSION
 from speculator.evaluation.intervals import ratio_interval
 from speculator.server.counters import ACCEPTED, DRAFTS, acceptance_figures
 from speculator.server.load import LoadedServer, Round
-from speculator.settings.bench import BenchConfig
+from speculator.settings.commands import BenchConfig
 
 log = logging.getLogger(__name__)
 CONCURRENCIES = 1, 4, 16

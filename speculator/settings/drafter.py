@@ -1,49 +1,63 @@
 """Which drafter to train, and its shape."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from fms_fsdp.options import option
+from fms_fsdp.options import changeable, option
 from speculator.drafters import REGISTRY
 
 SPECULATOR_PATH = "A run folder, a checkpoint, a speculator folder, or a speculator in a format that we export."
+DEPTH = 3
+shaping = partial(option, resume="shape")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterSettings:
-    """A family's own `Settings` say which of these it obeys, and its defaults. Here they need no torch to be listed."""
+    """A family obeys those that its shape's `settings` lists."""
 
-    engine: str | None = option(
+    engine: str | None = changeable(
         None,
         "The engine that will serve it. This chooses the family and its settings, and the run ends with the export.",
         choices=("vllm", "sglang", "llama.cpp", "transformers"),
         section="Drafter",
     )
-    drafter: str | None = option(None, "The family. Unset: the best that --engine serves, or mlp.", choices=REGISTRY)
+    drafter: str | None = shaping(None, "The family. Unset: the best that --engine serves, or mlp.", choices=REGISTRY)
     init_from: str | None = option(
         None, f"Fine-tune this one, with its family and shape, and a draft vocabulary for this data. {SPECULATOR_PATH}"
     )
-    n_speculator_heads: int | None = option(None, "Tokens drafted ahead.", low=1, high=64, recipe=3)
-    speculator_width: int | None = option(
-        None, "Hidden size. An MLP's is 4096 in the fms_fsdp recipe.", low=1, high=65536
-    )
-    speculator_layers: int | None = option(None, "Transformer layers of a dflash or llama drafter.", low=1)
-    speculator_attention_heads: int | None = option(None, "Attention heads of a transformer drafter.", low=1)
-    speculator_tie_weights: bool = option(True, "Share an MLP's weights among its heads.")
-    speculator_scale_input: bool = option(True, "Normalise an MLP's input.")
-    speculator_tables: str = option(
+    n_speculator_heads: int | None = shaping(None, f"Tokens drafted ahead. Unset: {DEPTH}.", low=1, high=64, fms_fsdp=3)
+    speculator_width: int | None = shaping(None, "Hidden size.", low=1, high=65536, fms_fsdp=4096)
+    speculator_layers: int | None = shaping(None, "Transformer layers of a dflash or llama drafter. Unset: 2.", low=1)
+    speculator_attention_heads: int | None = shaping(None, "Attention heads of a transformer drafter.", low=1)
+    speculator_tie_weights: bool = shaping(True, "Share an MLP's weights among its heads.")
+    speculator_scale_input: bool = shaping(True, "Normalise an MLP's input.")
+    speculator_tables: str = shaping(
         "base", "Derive the embedding and LM head from the base model's, or learn them.", choices=("base", "random")
     )
-    draft_vocab_size: int | None = option(None, "Draft only this many commonest tokens; 0 is all.", low=0, recipe=0)
-    previous_token_rank: int = option(0, "Rank of a dflash drafter's Markov head, which makes it DSpark.", low=0)
-    confidence_head: bool = option(False, "Give a dflash drafter DSpark's confidence head.")
-    sliding_window: int | None = option(
+    draft_vocab_size: int = option(None, "Draft only this many commonest tokens; 0 is all.", low=0, fms_fsdp=0)
+    previous_token_rank: int = shaping(0, "Rank of a dflash drafter's Markov head, which makes it DSpark.", low=0)
+    confidence_head: bool = shaping(False, "Give a dflash drafter DSpark's confidence head.")
+    sliding_window: int | None = shaping(
         None, "An eagle3 or dflash drafter attends to only this many of the text's last tokens.", low=1, high=2**24
     )
-    fc_norm: bool | None = option(
-        None, "Norm an eagle3 drafter's output, and each layer that it reads apart. Unset: yes, but not for llama.cpp."
+    fc_norm: bool | None = shaping(
+        None, "Norm an eagle3 drafter's output, and each auxiliary layer apart. Unset: yes, but not for llama.cpp."
     )
-    freeze_experts: bool = option(False, "Train all of an MTP head but its routed experts, in far less memory.")
+    freeze_experts: bool = shaping(False, "Train all of an MTP head but its routed experts, in far less memory.")
 
     @property
     def family(self) -> str:
         return self.drafter or "mlp"
+
+    @property
+    def layers(self) -> int:
+        return self.speculator_layers or 2
+
+    def common(self, config: Any) -> dict[str, Any]:
+        """The fields of a FamilyShape, but for its width."""
+        return {
+            "depth": self.n_speculator_heads or DEPTH,
+            "vocab_size": config.vocab_size,
+            "draft_vocab_size": min(self.draft_vocab_size or config.vocab_size, config.vocab_size),
+        }

@@ -1,53 +1,93 @@
-"""Which base model to load, and how to lay it over the ranks."""
+"""The base model: where it runs, how it renders chats, and a server that takes its place."""
 
+import ast
+import json
+import os
 from dataclasses import dataclass
+from typing import Any
 
 from fms_fsdp.base.loading.names import canonical_name
+from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.errors import UserError
-from fms_fsdp.options import option
-from speculator.settings.chat import ChatSettings
+from fms_fsdp.options import changeable, per_launch
+
+LARGEST_TEMPLATE = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(ChatSettings):
-    model_path: str | None = option(
-        None, "The base model: a hub name, a folder, a LoRA adapter or a GGUF file.", section="Base model"
-    )
-    revision: str | None = option(None, "A branch, tag or commit of the hub model. The speculator remembers it.")
-    tokenizer_path: str | None = option(
-        None, "The tokenizer, if not the model's own; may be a tokenizer.model file. The speculator remembers it."
-    )
-    model_arch: str | None = option(
-        None, "Load the model through ibm-fms.", choices=("embedllama", "embedmixtral", "embedgpt_bigcode")
-    )
-    model_variant: str | None = option(None, "ibm-fms's name for the size, such as 7b. The config gives the shape.")
-    base_dtype: str | None = option(
+class ModelSettings(BaseOptions):
+    device: str = per_launch("auto", "Where to run; auto takes CUDA if there is one.", choices=("auto", "cpu", "cuda"))
+    nproc: int = per_launch(1, "Start this many ranks on this machine.", low=1, high=1024)
+    chat_template: str | None = changeable(
         None,
-        "Precision of the base model. Unset: what the device is fast at, and fp32 for decoding on a CPU.",
-        choices=("fp32", "bf16", "fp16"),
+        "The Jinja file that the server was started with, or the name of one of the tokenizer's templates. Unset: the "
+        "speculator's if it was trained with one, or else the model's own.",
     )
-    device: str = option("auto", "Where to run; auto takes CUDA if there is one.", choices=("auto", "cpu", "cuda"))
-    trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
-    general_path: bool = option(False, "Use transformers' own cache and masks, even where the fast path is right.")
-    sharding_strategy: str | None = option(
-        None,
-        "How the base model lies over the ranks. Unset: ddp.",
-        choices=("ddp", "fsdp", "hsdp", "tp"),
-        recipe="hsdp",
+    chat_template_kwargs: str | None = changeable(
+        None, "Variables for the chat template as JSON, such as '{\"enable_thinking\": false}'. A row's own come first."
     )
-    tp_size: int | None = option(None, "Ranks in a tensor-parallel group. Unset: a node's ranks.", low=1, recipe=8)
-    low_cpu_fsdp: bool = option(False, "Build the model on the meta device, so that no node holds a copy per rank.")
-    cpu_offload: bool = option(False, "Keep the sharded base model in host memory between uses.")
-    forward_prefetch: bool = option(False, "Gather the base model's next block while this one runs.")
-    nproc: int = option(1, "Start this many ranks on this machine.", low=1, high=1024)
 
-    def required_model_path(self) -> str:
+    def base_name(self) -> str:
+        """The name that loads the model at its revision, from any working directory."""
         if not self.model_path:
             raise UserError(
                 "--model_path is needed: a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
             )
-        return self.model_path
+        return canonical_name(self.model_path, self.revision)
 
-    def base_name(self) -> str:
-        """The name that loads the model at its revision, from any working directory."""
-        return canonical_name(self.required_model_path(), self.revision)
+    def template_text(self, named: Any) -> str | None:
+        """`named` is the tokenizer's template, or its templates by name."""
+        given = self.chat_template
+        if not given or "{{" in given or "{%" in given:  # vLLM takes the text in place of a file, too
+            return given
+        path, names = os.path.expanduser(given), named if isinstance(named, dict) else {}
+        if given in names and not os.path.isfile(path):
+            return names[given]
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                text = file.read(LARGEST_TEMPLATE + 1)
+            if len(text) > LARGEST_TEMPLATE:
+                raise UserError(f"--chat_template={given} is over 1 MiB. Name the Jinja file that the server reads.")
+            # chat_template.json and tokenizer_config.json
+            text = json.loads(text)["chat_template"] if path.lower().endswith(".json") else text
+        except OSError as error:
+            others = f", or one of the tokenizer's templates: {', '.join(names)}" if names else ""
+            raise UserError(f"Cannot read --chat_template={given}: {error.strerror}. Name a file{others}.") from None
+        except UnicodeError:
+            raise UserError(f"--chat_template={given} is not UTF-8 text. Save it as UTF-8.") from None
+        except (ValueError, LookupError, TypeError, RecursionError):
+            text = None
+        if not isinstance(text, str) or not text.strip():
+            raise UserError(f"--chat_template={given} does not hold one template. Name a file with its Jinja text.")
+        return text
+
+    def template_kwargs(self) -> dict[str, Any] | None:
+        if self.chat_template_kwargs is None:
+            return None
+        for parse in json.loads, ast.literal_eval:  # a dict from the Python API arrives as its text
+            try:
+                kwargs = json.loads(json.dumps(parse(self.chat_template_kwargs.strip())))
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+            if isinstance(kwargs, dict):
+                return kwargs
+        raise UserError(
+            f"--chat_template_kwargs must be a JSON object, not {self.chat_template_kwargs[:200]!r}. Quote it for the "
+            "shell: --chat_template_kwargs='{\"enable_thinking\": false}'."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    server: str | None = per_launch(
+        None,
+        "The URL of an OpenAI-compatible server of the base model, which then generates all text. Its API key, if it "
+        "has one, is read from SPECULATOR_API_KEY.",
+        section="Server",
+    )
+    server_model: str | None = per_launch(None, "The model's name on a server that has several.")
+    server_concurrency: int = per_launch(256, "Requests that each rank keeps in flight.", low=1, high=4096)
+    server_timeout: float = per_launch(600.0, "Seconds that the server may go without answering any request.", above=0)
+    server_layers: tuple[int, ...] = per_launch(
+        (), "The layers that a vLLM extracts, if `speculator vllm` did not write its command.", low=0
+    )

@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from fms_fsdp.options import fields
-from speculator.settings.decode import GenerateConfig
+from speculator.settings.commands import GenerateConfig, PromptSettings, SamplingSettings
 from speculator.settings.model import ModelSettings
-from speculator.settings.sampling import PromptSettings, SamplingSettings
-from speculator.settings.train import NEEDLESS, TrainConfig
+from speculator.settings.train import TrainConfig
 
 Settings = TypeVar("Settings")
 log = logging.getLogger(__name__)
@@ -34,10 +32,11 @@ def unused_names(config: Any) -> set[str]:
 
 
 def _unused(config: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
-    if isinstance(config, ModelSettings):
-        yield ": the model's config gives its shape", ("model_variant",)
-        if config.sharding_strategy != "tp" and config.tp_size != 1:
-            yield " without --sharding_strategy=tp", ("tp_size",)
+    for field in fields(config):
+        if reason := field.metadata.get("needless"):
+            yield f": {reason}", (field.name,)
+    if isinstance(config, ModelSettings) and config.sharding_strategy != "tp" and config.tp_size != 1:
+        yield " without --sharding_strategy=tp", ("tp_size",)
     if isinstance(config, PromptSettings) and not config.prompts:
         yield " without --prompts", ("col_name",)
     # Not of `speculator.load`, whose decoder may be given a temperature later.
@@ -49,9 +48,6 @@ def _unused(config: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _unused_in_training(config: TrainConfig) -> Iterator[tuple[str, tuple[str, ...]]]:
-    for field in fields(config):
-        if field.metadata["help"].startswith(NEEDLESS):
-            yield f":{field.metadata['help'].removeprefix(NEEDLESS).removesuffix('.')}", (field.name,)
     if config.use_dummy_dataset:
         yield " with --use_dummy_dataset", ("datasets", "regenerate", *WRITING, *READING)
     else:
@@ -67,6 +63,10 @@ def _unused_in_training(config: TrainConfig) -> Iterator[tuple[str, tuple[str, .
         yield " without --ckpt_load_path", ("resuming_dataset",)
     if config.loss == "ce":
         yield " with --loss=ce", ("teacher_temperature",)
+    if config.sampled_softmax and config.loss not in ("ce", "kl"):
+        yield f" with --loss={config.loss}", ("sampled_softmax",)
+    if config.muon_blocks and config.optimizer == "adamw":
+        yield " with --optimizer=adamw", ("muon_blocks",)
     if config.param_dtype not in (None, "fp32"):
         yield " with --param_dtype", ("mixed_precision",)
     if not config.evaluate:

@@ -17,6 +17,7 @@ from speculator.drafters.mtp.head import MTP, stored_head
 from speculator.drafters.stored import Speculator, is_speculator, read_speculator, restore_speculator
 from speculator.export import exported_base_name, load_exported
 from speculator.export.source import GGUF_FILE
+from speculator.settings.drafter import DrafterSettings
 from speculator.storage.plan_file import read_plan
 from speculator.storage.run_folder import RunFolder
 
@@ -117,7 +118,7 @@ def find_mlp(name: str, revision: str | None, base_config: Any) -> MLP:
 def shipped_speculator(model: str, base: BaseDescription) -> Speculator:
     """The MTP head in the checkpoint of `model`, which is the base model or a copy with another head."""
     MTP.check_model(model, base.config)
-    drafter = MTP.read(stored_head(model), base, MTP.shape_for(base.config, MTP.Settings()))
+    drafter = MTP.read(stored_head(model), base, MTP.shape_for(base.config, DrafterSettings()))
     return Speculator(drafter.eval(), base.name, base.config)
 
 

@@ -16,7 +16,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.optim.schedule import rate_factor
 from fms_fsdp.signals import Stopped, listening
 from fms_fsdp.terminal import Progress
-from speculator.settings.resolved import Scheduled
+from speculator.settings.train import TrainConfig
 from speculator.storage.plan_file import Position
 from speculator.storage.run_folder import RunFolder
 from speculator.training.reporting import Reporter
@@ -33,7 +33,7 @@ STOPPED = "Stopped with a checkpoint at step {}. Run the same command to go on."
 class Loop:
     trainer: Trainer
     sources: dict[int, TraceSource]  # by stage
-    config: Scheduled
+    config: TrainConfig
     held_out: list[Trace]
     folder: RunFolder
     run_id: str

@@ -13,7 +13,7 @@ from fms_fsdp.metrics import MetricsFile
 from fms_fsdp.trackers import Tracker
 from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.interface import Drafter
-from speculator.settings.resolved import Scheduled
+from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 from speculator.training.traces.sources import TraceSource
 from speculator.training.trainer import StepResult, Trainer
@@ -29,7 +29,7 @@ class Reporter:
         step: int,
         trainer: Trainer,
         sources: dict[int, TraceSource],
-        config: Scheduled,
+        config: TrainConfig,
         stopwatch: Stopwatch,
     ) -> None:
         self.sources, self.stopwatch, self.world = sources, stopwatch, trainer.world

@@ -21,7 +21,7 @@ from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
 from speculator.export.engines import check_servable
-from speculator.settings.resolved import Scheduled, narrowed
+from speculator.settings.train import TrainConfig
 from speculator.storage.locate import speculator_in
 from speculator.storage.plan_file import Position
 from speculator.storage.run_folder import RunFolder
@@ -64,8 +64,7 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     config = plan.resolve(
         learning_rate=drafter.learning_rate, n_speculator_heads=start.shape.depth, speculator_width=start.shape.width
     )
-    # On a CPU a large LM head would cost several times the rest of the drafter.
-    counts = corpus.token_counts() if corpus and config.recipe == "tuned" and world.device.type == "cpu" else None
+    counts = corpus.token_counts() if corpus and config.sampled_softmax else None
     has_steps_left = config.num_steps is None or position.step < config.num_steps
     held_out = data.held_out(corpus) if corpus and has_steps_left else []
     if config.num_steps is None:
@@ -174,7 +173,7 @@ def _has_more_text(plan: Plan) -> bool:
     return any(plan.replaced.get(name) not in (None, getattr(plan.config, name)) for name in sizes)
 
 
-def _schedule(plan: Plan, start: Start) -> Scheduled:
+def _schedule(plan: Plan, start: Start) -> TrainConfig:
     """Resolve the last settings, and record them all."""
     steps = (plan.config.num_steps or 0) - plan.start.step
     if steps < 1:
@@ -183,7 +182,7 @@ def _schedule(plan: Plan, start: Start) -> Scheduled:
         "report_interval": max(steps // sizing.REPORTS, 1),
         "checkpoint_interval": max(steps // CHECKPOINTS, 1),
     }
-    config = narrowed(plan.resolve(**intervals), Scheduled)
+    config = plan.resolve(**intervals)
     if config.stage2_start_step > config.num_steps:
         log.warning(
             "The run ends before --stage2_start_step=%d, so its learning rate does not finish decaying and it has no "

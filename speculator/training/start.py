@@ -23,7 +23,7 @@ from speculator.drafters.eagle3 import eagle3_layers
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
 from speculator.settings.drafter import DrafterSettings
-from speculator.settings.resolved import Resolved
+from speculator.settings.train import TrainConfig
 from speculator.storage.locate import check_fit, find_checkpoint, find_speculator, speculator_in
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
@@ -62,7 +62,7 @@ class Start:
             return FAMILIES[self.family](self.shape).aux_layers
 
     def build(
-        self, base: BaseDescription, corpus: Corpus | None, source: TraceSource, config: Resolved, world: World
+        self, base: BaseDescription, corpus: Corpus | None, source: TraceSource, config: TrainConfig, world: World
     ) -> Drafter:
         """The same weights on every rank."""
         if self.existing is None and (shipped := FAMILIES[self.family].pretrained(base, self.shape)):
@@ -121,7 +121,7 @@ class Start:
 
 
 def choose_start(
-    base: BaseDescription, config: Resolved, given: DrafterSettings, trained: dict[str, Any] | None = None
+    base: BaseDescription, config: TrainConfig, given: DrafterSettings, trained: dict[str, Any] | None = None
 ) -> Start:
     """`given` holds the flags before any default. A run that has weights already passes the shape that it `trained`."""
     speculator, row = _existing(base, config, quiet=trained is not None)
@@ -140,10 +140,10 @@ def choose_start(
             _advise_on_vocabulary(shape, config)
     origin = (config.init_from or config.ckpt_load_path) if speculator else None
     check_obeyed(given, start.family, start.shape, origin, resuming=trained is not None)
-    return replace(start, settings=unused_flags(given, start.family) | start.settings)
+    return replace(start, settings=unused_flags(given, start.family, start.shape) | start.settings)
 
 
-def _existing(base: BaseDescription, config: Resolved, quiet: bool) -> tuple[Speculator | None, int]:
+def _existing(base: BaseDescription, config: TrainConfig, quiet: bool) -> tuple[Speculator | None, int]:
     """The speculator that the flags name, and the row of the data to start from."""
     if config.init_from:
         return find_speculator(config.init_from, base), 0
@@ -157,7 +157,7 @@ def _existing(base: BaseDescription, config: Resolved, quiet: bool) -> tuple[Spe
     return None, 0
 
 
-def _advise_on_vocabulary(shape: Any, config: Resolved) -> None:
+def _advise_on_vocabulary(shape: Any, config: TrainConfig) -> None:
     if 0 < config.draft_vocab_size < shape.draft_vocab_size == shape.vocab_size:
         log.warning(
             "This speculator drafts from all %d tokens. With --draft_vocab_size=%d it would train much faster.",

@@ -11,11 +11,10 @@ from fms_fsdp.base.models.description import Head
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.optim.replica import Replica, ReplicaOptions
-from fms_fsdp.options import subset
+from fms_fsdp.optim.replica import Replica
 from speculator.drafters.interface import Drafter
-from speculator.settings.resolved import Resolved
-from speculator.training.objective.alignment import Objective, ObjectiveOptions, align, chain_passes
+from speculator.settings.train import TrainConfig
+from speculator.training.objective.alignment import Objective, align, chain_passes
 from speculator.training.traces.sources import Part
 
 
@@ -34,11 +33,11 @@ class StepResult:
 
 class Trainer:
     def __init__(
-        self, drafter: Drafter, head: Head, config: Resolved, world: World, token_counts: np.ndarray | None = None
+        self, drafter: Drafter, head: Head, config: TrainConfig, world: World, token_counts: np.ndarray | None = None
     ) -> None:
         self.world = world
-        self.objective = Objective(drafter, head, subset(config, ObjectiveOptions), token_counts)
-        self.replica = Replica(self.objective, subset(config, ReplicaOptions), self.world)
+        self.objective = Objective(drafter, head, config, token_counts)
+        self.replica = Replica(self.objective, config, self.world)
 
     def step(self, parts: list[Part], learning_rate: float, stopwatch: Stopwatch | None = None) -> StepResult:
         stopwatch = stopwatch or Stopwatch(self.world.device)

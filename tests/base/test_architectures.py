@@ -236,7 +236,6 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         ("llama", "tp", 0, 2, "not a number of ranks"),
         ("gpt_bigcode", "tp", 2, 2, "no tensor-parallel plan.*embedgpt_bigcode"),
         ("llama", "hsdp", 1, 3, "as many ranks on every node"),
-        ("llama", "zero", 1, 2, "ddp, fsdp, hsdp, tp"),
     ],
 )
 def test_an_impossible_layout_is_refused_with_what_would_work(architecture, strategy, tp_size, ranks, reason):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from dataclasses import fields
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -10,7 +11,6 @@ import pytest
 from safetensors import SafetensorError
 from tiny import SMALL_RUN
 
-from fms_fsdp.options import fields
 from speculator.cli import COMMANDS, main
 
 MODEL, SPECULATOR, CPU = "--model_path=model", "--speculator_path=run", "--device=cpu"

@@ -13,7 +13,9 @@ from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy
 from speculator.decoding.lookup import Lookup
 from speculator.decoding.tree import Tree
 from speculator.drafters import FAMILIES, FROM_SCRATCH
-from speculator.training.objective.alignment import Objective, ObjectiveOptions, align, chain_passes
+from speculator.settings.drafter import DrafterSettings
+from speculator.settings.train import ObjectiveOptions
+from speculator.training.objective.alignment import Objective, align, chain_passes
 
 # So few tokens that even an untrained drafter's tree is often accepted, deep and off its first branch.
 VOCABULARY = 8
@@ -23,7 +25,7 @@ PROMPT = [3, 4, 5, 3, 4, 6, 2, 3]
 def drafter_for(base, family="mlp"):
     torch.manual_seed(0)
     kind = FAMILIES[family]
-    return kind(kind.shape_for(base.config, kind.Settings(speculator_width=32))).initialize(
+    return kind(kind.shape_for(base.config, DrafterSettings(speculator_width=32))).initialize(
         base.embedding, base.head.weight
     )
 

@@ -7,6 +7,7 @@ from tiny import tiny_base
 from transformers import DeepseekV3Config, LlamaConfig, MambaConfig, Qwen3Config
 
 from speculator.drafters import FAMILIES
+from speculator.settings.drafter import DrafterSettings
 
 TRANSFORMERS = "eagle3", "dflash", "llama"
 # Width, heads, key-value heads and head width.
@@ -42,7 +43,7 @@ PUBLISHED = {
 
 
 def new_shape(family, config, **flags):
-    return FAMILIES[family].shape_for(config, FAMILIES[family].Settings(**flags))
+    return FAMILIES[family].shape_for(config, DrafterSettings(**flags))
 
 
 def config_of(width, heads, key_heads, head_width):

@@ -6,6 +6,7 @@ from drafting import read, unrolled_logits
 from tiny import VOCAB_SIZE, tiny_base
 
 from speculator.drafters import FAMILIES
+from speculator.settings.drafter import DrafterSettings
 
 
 @pytest.mark.parametrize("family", ["eagle3", "llama"])
@@ -15,7 +16,7 @@ def test_an_untrained_drafter_continues_a_repeat(family, width, heads, key_heads
     sizes = {"hidden_size": width, "num_attention_heads": heads, "num_key_value_heads": key_heads}
     base = tiny_base(**sizes, initializer_range=0.02, tie_word_embeddings=True)
     torch.manual_seed(0)
-    drafter = FAMILIES[family](FAMILIES[family].shape_for(base.config, FAMILIES[family].Settings()))
+    drafter = FAMILIES[family](FAMILIES[family].shape_for(base.config, DrafterSettings()))
     drafter.initialize(base.embedding, base.head.weight)
     drafter.prime(read(base, drafter, torch.randint(2, VOCAB_SIZE, (32, 128))))
 

@@ -7,7 +7,7 @@ from drafting import random_tokens, read
 from tiny import tiny_base
 from transformers import LlamaConfig
 
-from speculator.drafters.eagle3 import Eagle3, Eagle3Settings
+from speculator.drafters.eagle3 import Eagle3
 from speculator.drafters.llama import Llama
 from speculator.settings.drafter import DrafterSettings
 from speculator.training.objective.alignment import align
@@ -22,7 +22,7 @@ def test_a_new_eagle3_copies_from_a_thousand_tokens_back():
     heads = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}  # SmolLM2-135M's
     base = tiny_base(**heads, num_hidden_layers=2, initializer_range=0.005, max_position_embeddings=2048)
     torch.manual_seed(0)
-    drafter = Eagle3(Eagle3.shape_for(base.config, Eagle3Settings())).initialize(base.embedding, base.head.weight)
+    drafter = Eagle3(Eagle3.shape_for(base.config, DrafterSettings())).initialize(base.embedding, base.head.weight)
     drafter.prime(read(base, drafter, random_tokens(24, 128)))
     passage = torch.arange(10, 70)[torch.randperm(60)]
     trace = read(base, drafter, torch.cat([passage, torch.randint(70, 100, (1000,)), passage])[None])
@@ -32,10 +32,10 @@ def test_a_new_eagle3_copies_from_a_thousand_tokens_back():
 
 
 def test_a_run_of_the_first_release_keeps_its_shape():
-    new = Eagle3.shape_for(CONFIG, Eagle3Settings())
+    new = Eagle3.shape_for(CONFIG, DrafterSettings())
     old = replace(new, taps=(2, 15, 27), rope_theta=1e6, heads=9, key_heads=9, head_width=64)
     assert as_begun(new, DrafterSettings(), asdict(old) | {"taps": [2, 15, 27]}) == old != new
-    new = Llama.shape_for(CONFIG, Llama.Settings())
+    new = Llama.shape_for(CONFIG, DrafterSettings())
     old = replace(new, width=384, heads=6, key_heads=6, head_width=64, inner_width=1024)
     assert as_begun(new, DrafterSettings(), asdict(old)) == old != new
 
@@ -43,7 +43,7 @@ def test_a_run_of_the_first_release_keeps_its_shape():
 @pytest.mark.parametrize(("extracted", "taps"), [({2, 15, 27}, (2, 15, 27)), ({2, 15, 20, 27, 29}, (2, 20, 29))])
 def test_a_server_that_extracts_the_papers_layers_serves_a_new_run(extracted, taps):
     start, server = (
-        Start("eagle3", Eagle3.shape_for(CONFIG, Eagle3Settings())),
+        Start("eagle3", Eagle3.shape_for(CONFIG, DrafterSettings())),
         SimpleNamespace(gives=extracted.issuperset),
     )
     assert start.for_layers_of(server, SimpleNamespace(config=CONFIG)).aux_layers == taps

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -12,14 +12,14 @@ from drafting import VARIANTS, make_drafter, random_tokens, read, unrolled_logit
 from tiny import VOCAB_SIZE, tiny_base, tiny_tokenizer
 
 from fms_fsdp.errors import UserError
-from fms_fsdp.options import fields
+from fms_fsdp.mesh import World
 from speculator.cli import main
 from speculator.drafters import FAMILIES
 from speculator.drafters.draft_vocabulary import commonest_tokens, weights_for_vocabulary
 from speculator.drafters.stored import Speculator, write_speculator
 from speculator.settings.drafter import DrafterSettings
 from speculator.settings.train import TrainConfig
-from speculator.training.plan.recipes import DEVICE_DEFAULTS, with_defaults
+from speculator.training.plan.recipes import SMALL_STEPS, with_defaults
 from speculator.training.start import choose_start
 
 SHORT = {"num_steps": 2, "stage2_start_step": 2, "speculator_width": None, "batch_size": 4}
@@ -132,7 +132,7 @@ def test_a_resume_keeps_the_vocabulary_that_it_chose(on_letters, train, tmp_path
 
 def start_with(trained=None, **flags):
     given = TrainConfig(model_path="tiny", **flags)
-    return choose_start(tiny_base(), with_defaults(given, "cpu", 1, 1), given, trained)
+    return choose_start(tiny_base(), with_defaults(given, World()), given, trained)
 
 
 def saved(folder, variant, **changes):
@@ -192,7 +192,7 @@ def test_a_run_whose_recorded_flags_were_never_obeyed_still_resumes(tmp_path, ca
 
 
 def test_a_start_from_the_whole_vocabulary_says_what_is_faster(finished_run, train, tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(DEVICE_DEFAULTS["cpu"], "draft_vocab_size", 50)
+    monkeypatch.setitem(SMALL_STEPS, "draft_vocab_size", 50)
     main(["export", f"--speculator_path={finished_run}", "--format=fms", f"--output={tmp_path}/fms"])
     flags = {**SHORT, "init_from": tmp_path / "fms", "use_dummy_dataset": True}
     train(tmp_path / "slow", **flags)

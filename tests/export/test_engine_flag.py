@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import speculator
 from fms_fsdp.options import parse
 from speculator.settings.train import TrainConfig
-from speculator.training.plan.engine_choice import for_engine
+from speculator.training.plan.drafter_flags import for_engine
 
 BRIEF = {"num_steps": 2, "stage2_start_step": 2, "corpus_tokens": 100, "speculator_width": None}
 

@@ -57,7 +57,7 @@ def gpu_base(architecture="llama", dtype=torch.bfloat16, **changes):
 
 def new_drafter(base, family):
     flags = {"model_path": "tiny", "drafter": family, "speculator_width": 32, "seq_length": 32, "batch_size": 2}
-    config = with_defaults(parse(TrainConfig, {**flags, "global_batch_size": 4}), "cuda", 1, 1)
+    config = with_defaults(parse(TrainConfig, {**flags, "global_batch_size": 4}), World(torch.device("cuda")))
     start = Start(family, new_shape(base.config, config))
     source = Reading(
         PackedStream(), LocalRunner(lambda: base), Passes(base.layout.world, 40, (FINAL, *start.aux_layers)), 0

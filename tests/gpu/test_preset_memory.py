@@ -31,7 +31,8 @@ from fms_fsdp.data.stream.packing import Piece
 from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
 from speculator.commands.plan import estimate_for
-from speculator.settings.train import PRESETS, PlanConfig
+from speculator.settings.commands import PlanConfig
+from speculator.settings.train import PRESETS
 from speculator.training.corpus.answerer import answerer
 from speculator.training.corpus.prompts import LONGEST_QUESTION, TOP_K
 from speculator.training.plan.drafter_flags import new_shape

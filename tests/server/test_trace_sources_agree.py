@@ -36,7 +36,7 @@ def test_reading_generating_and_replaying_through_each_runner(architecture, tmp_
     chats = [{"tokens": tokens, "mask": np.arange(len(tokens)) >= 95} for tokens in chats]
     write_shard(tmp_path / "text/shard.arrow", chats + texts, identity)
     stream, stopwatch = Stream(opened(tmp_path / "text"), 40, 0), Stopwatch(World().device)
-    config = with_defaults(TrainConfig(model_path=model, **SIZES), "cpu", 1, 1)
+    config = with_defaults(TrainConfig(model_path=model, **SIZES), World())
     with StandIn("serve", model) as writer, extracting(model, tmp_path / "states", drafter="eagle3") as extractor:
         layers, traces = (*extractor.layers[:-1], FINAL), []
         passes = Passes(World(), 40, layers)

@@ -18,6 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import speculator
 from fms_fsdp.errors import UserError
+from fms_fsdp.mesh import World
 from fms_fsdp.options import parse, to_yaml
 from speculator.cli import COMMANDS, main, read_flags
 from speculator.settings.train import TrainConfig
@@ -175,7 +176,7 @@ def test_num_steps_says_that_it_brings_fms_fsdps_values(train, tmp_path, capsys)
 
 def test_either_recipe_goes_with_a_step_count_or_a_time_budget():
     def resolved(**flags):
-        return with_defaults(TrainConfig(model_path="m", **flags), "cpu", 1, 1)
+        return with_defaults(TrainConfig(model_path="m", **flags), World())
 
     assert (resolved(num_steps=500, recipe="tuned").seq_length, resolved(recipe="fms_fsdp").seq_length) == (1024, 4096)
     assert resolved(recipe="fms_fsdp").stage2_start_step is None

@@ -3,12 +3,14 @@ import sys
 from dataclasses import fields
 
 import pytest
+import torch
 
 from fms_fsdp.errors import UserError
+from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
 from speculator.cli import COMMANDS, main, read_flags
 from speculator.drafters import FAMILIES
-from speculator.settings.decode import GenerateConfig
+from speculator.settings.commands import GenerateConfig
 from speculator.settings.train import PRESETS, TrainConfig
 from speculator.training.objective.losses import LOSSES
 from speculator.training.plan.recipes import with_defaults
@@ -96,7 +98,7 @@ def test_variables_for_the_chat_template_keep_their_types(tmp_path):
 
 
 def test_num_steps_brings_the_recipes_values():
-    config = with_defaults(settings("--num_steps=21000"), "cpu", 8, 8)
+    config = with_defaults(settings("--num_steps=21000"), World(size=8, ranks_per_node=8))
     assert (config.seq_length, config.speculator_width, config.learning_rate) == (4096, 4096, 3e-4)
     assert (config.stage2_start_step, config.global_batch_size, config.sharding_strategy) == (15000, 16, "hsdp")
 
@@ -115,14 +117,14 @@ def test_num_steps_brings_the_recipes_values():
     ],
 )
 def test_fms_fsdps_recipe_is_for_its_own_job_or_for_whoever_names_it(flags, recipe):
-    config = with_defaults(settings(*flags.split()), "cuda", 8, 8)
+    config = with_defaults(settings(*flags.split()), World(torch.device("cuda"), size=8, ranks_per_node=8))
     expected = {"fms_fsdp": ("adamw", 0, 0), "tuned": ("muon", 32000, None)}[recipe]
     assert (config.recipe, config.optimizer, config.draft_vocab_size, config.replay_tokens) == (recipe, *expected)
 
 
 def test_one_more_step_never_costs_a_run_its_stage_2():
     counts = 14_999, 15_000, 15_001, 20_999, 21_000, 30_000
-    ends = [with_defaults(settings(f"--num_steps={steps}"), "cpu", 1, 1).stage2_start_step for steps in counts]
+    ends = [with_defaults(settings(f"--num_steps={steps}"), World()).stage2_start_step for steps in counts]
     assert ends == [10_714, 10_714, 10_715, 14_999, 15_000, 15_000]
 
 

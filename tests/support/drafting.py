@@ -1,13 +1,11 @@
 """Small drafters with lively weights, and the two ways of running them."""
 
-from types import SimpleNamespace
-
 import torch
 from tiny import VOCAB_SIZE
 
-from fms_fsdp.options import subset
 from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.drafters.interface import Anchors
+from speculator.settings.drafter import DrafterSettings
 
 # Every family as it comes, and each option that takes another path through one.
 VARIANTS = {
@@ -26,9 +24,11 @@ def shape_of(variant, base, **changes):
     """`changes` are flags, without any `speculator_` in front, and `depth`."""
     name, options = VARIANTS[variant]
     values = {"depth": 3, "draft_vocab_size": 100, "attention_heads": 4, **options, **changes}
-    flags = SimpleNamespace(n_speculator_heads=values["depth"], **values)
-    vars(flags).update({f"speculator_{key}": value for key, value in values.items()})
-    return FAMILIES[name].shape_for(base.config, subset(flags, FAMILIES[name].Settings))
+    flags = {
+        f"speculator_{key}" if hasattr(DrafterSettings, f"speculator_{key}") else key: x for key, x in values.items()
+    }
+    flags["n_speculator_heads"] = flags.pop("depth")
+    return FAMILIES[name].shape_for(base.config, DrafterSettings(**flags))
 
 
 def make_drafter(variant, base, **changes):

@@ -12,6 +12,7 @@ from fms_fsdp.base.loading.load import load_base
 from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.mesh import World
 from speculator.drafters.mtp.head import MTP
+from speculator.settings.drafter import DrafterSettings
 
 LAYERS = 2
 INDEX = "model.safetensors.index.json"
@@ -117,7 +118,7 @@ def read_checkpoint(folder):
 def opened(folder, **settings):
     """Our base model, and its head."""
     base = load_base(BaseOptions(str(folder), base_dtype="fp32"), World())
-    return base, MTP.pretrained(base, MTP.shape_for(base.config, MTP.Settings(**settings))).eval()
+    return base, MTP.pretrained(base, MTP.shape_for(base.config, DrafterSettings(**settings))).eval()
 
 
 def stock_model(folder, deeper=False):

@@ -30,6 +30,7 @@ from fms_fsdp.data.stream.shards import Shard, is_intact, read_shard, tokenizer_
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.drafters import FAMILIES, FROM_SCRATCH
+from speculator.settings.drafter import DrafterSettings
 from speculator.training.objective.alignment import Objective, align
 from speculator.training.trainer import Trainer
 
@@ -158,7 +159,7 @@ def test_a_drafter_sees_each_chat_as_if_it_were_alone(family, kept_pairs, tmp_pa
     base, kind, stream = tiny_base(), FAMILIES[family], Stream(corpus_of(tmp_path, chats()), 40, 0)
     window = {"sliding_window": 125} if family == "dflash" else {}
     torch.manual_seed(0)
-    drafter = kind(kind.shape_for(base.config, kind.Settings(**window))).initialize(base.embedding, base.head.weight)
+    drafter = kind(kind.shape_for(base.config, DrafterSettings(**window))).initialize(base.embedding, base.head.weight)
 
     def outputs(trace):
         batch = align(trace, 3)

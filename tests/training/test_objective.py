@@ -10,9 +10,11 @@ from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.optim.muon import UPDATE_SIZE, Muon, orthogonalised
 from fms_fsdp.optim.schedule import rate_factor
 from speculator.drafters.layers.whitening import WhitenedLinear, whitening
-from speculator.drafters.mlp import MLP, MLPSettings
+from speculator.drafters.mlp import MLP
+from speculator.settings.drafter import DrafterSettings
+from speculator.settings.train import ObjectiveOptions
 from speculator.training.objective import sampled_softmax
-from speculator.training.objective.alignment import Objective, ObjectiveOptions, align
+from speculator.training.objective.alignment import Objective, align
 from speculator.training.objective.losses import LOSSES
 
 DEPTH, TEMPERATURE, DECAY = 3, 0.7, 0.8
@@ -50,7 +52,7 @@ def plain_loss(loss, log_q, teacher_logits, token, vocabulary):
     ],
 )
 def test_the_chunked_loss_has_the_values_and_gradients_of_a_plain_loop(loss, architecture, flags, monkeypatch):
-    sizes = MLPSettings(n_speculator_heads=DEPTH, speculator_width=16, **flags)
+    sizes = DrafterSettings(n_speculator_heads=DEPTH, speculator_width=16, **flags)
     monkeypatch.setattr(Plain, "matmul_rows", 5)
     monkeypatch.setattr(Plain, "elementwise_block", 2 * sizes.draft_vocab_size)
     base, stock = tiny_base(architecture), tiny_model(architecture)
@@ -89,12 +91,12 @@ def test_sampled_softmax_estimates_the_whole_gradient_whatever_rows_share_a_pass
         monkeypatch.setattr(sampled_softmax, name, size)
     torch.manual_seed(0)
     base = tiny_base()
-    drafter = MLP(MLP.shape_for(base.config, MLPSettings(speculator_width=16, speculator_tables="random")))
+    drafter = MLP(MLP.shape_for(base.config, DrafterSettings(speculator_width=16, speculator_tables="random")))
     drafter.initialize(base.embedding, base.head.weight)
     row, counts = packed_row(base), np.arange(VOCAB_SIZE)
 
     def gradient(seeds, token_counts=counts):
-        objective = Objective(drafter, base.head, ObjectiveOptions(), token_counts)
+        objective = Objective(drafter, base.head, ObjectiveOptions("kl", 1.0, 1.0), token_counts)
         loss, _, _ = objective(objective.align(Trace.joined([row] * len(seeds)), seeds), [len(seeds)] * DEPTH)
         return torch.autograd.grad(loss, drafter.proj[0].weight)[0]
 
@@ -139,7 +141,7 @@ def test_muon_in_float32_takes_a_large_matrix_in_blocks_at_the_same_size(shape, 
     weight.grad = (
         torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.arange(1, shape[0] + 1)[:, None]
     )
-    muon = Muon([weight], weight_decay=0)
+    muon = Muon([weight], weight_decay=0, dtype=torch.float32, blocks=True)
     muon.param_groups[0]["lr"] = 1
     muon.step()
     expected = torch.cat([orthogonalised(block) for block in weight.grad.split(rows)])

@@ -11,26 +11,28 @@ from fms_fsdp.base.models.ibm_config import translate
 from fms_fsdp.base.parallel.tensor_parallel import block_plan
 from fms_fsdp.errors import UserError
 
-STRATEGIES = ("ddp", "fsdp", "hsdp", "tp")
 MOST_RANKS = 64  # that a message suggests for tensor parallelism
 
 
 def mesh_shape(options: BaseOptions, world_size: int, ranks_per_node: int) -> tuple[int, int]:
     """How many copies of the model there are, and how many ranks share each."""
-    sharing = {"ddp": 1, "fsdp": world_size, "hsdp": ranks_per_node, "tp": options.tp_size}[options.sharding_strategy]
+    tp_size = _tp_size(options, ranks_per_node)
+    sharing = {"fsdp": world_size, "hsdp": ranks_per_node, "tp": tp_size}.get(str(options.sharding_strategy), 1)
     return world_size // sharing, sharing
+
+
+def _tp_size(options: BaseOptions, ranks_per_node: int) -> int:
+    return ranks_per_node if options.tp_size is None else options.tp_size
 
 
 def check_layout(options: BaseOptions, config: Any, world_size: int, ranks_per_node: int) -> None:
     """Refuse what cannot work, before any weights load. `config` is that of the text model."""
     strategy = options.sharding_strategy
-    if strategy not in STRATEGIES:
-        raise UserError(f"There is no --sharding_strategy={strategy}. Use one of {', '.join(STRATEGIES)}.")
     if options.model_arch and options.general_path:
         raise UserError("--general_path runs on transformers, and --model_arch on ibm-fms. Leave out one of them.")
     if options.model_arch:
         translate(options.model_arch, config)
-    spread = world_size > 1 and (strategy != "ddp" or options.low_cpu_fsdp)
+    spread = world_size > 1 and (strategy not in (None, "ddp") or options.low_cpu_fsdp)
     if stays_packed(config) and (spread or options.cpu_offload or options.model_arch):
         raise UserError(
             f"{method_of(config)} weights stay packed for their own kernels, so each rank must hold them whole. Use "
@@ -41,11 +43,11 @@ def check_layout(options: BaseOptions, config: Any, world_size: int, ranks_per_n
             f"hsdp needs as many ranks on every node, but this node has {ranks_per_node} of {world_size}. "
             "Start as many on each, or use --sharding_strategy=fsdp."
         )
-    if strategy == "tp" and options.tp_size != 1:
-        _check_tensor_parallel(options, config, world_size)
+    if strategy == "tp" and (size := _tp_size(options, ranks_per_node)) != 1:
+        _check_tensor_parallel(options, config, size, world_size)
 
 
-def _check_tensor_parallel(options: BaseOptions, config: Any, world_size: int) -> None:
+def _check_tensor_parallel(options: BaseOptions, config: Any, size: int, world_size: int) -> None:
     plan = block_plan(config)
     if not (options.model_arch or plan or expert_count(config)):
         through_fms = ", or --model_arch=embedgpt_bigcode" if config.model_type == "gpt_bigcode" else ""
@@ -74,7 +76,6 @@ def _check_tensor_parallel(options: BaseOptions, config: Any, world_size: int) -
             if count and count % size and not (options.model_arch and name == "key-value heads" and size % count == 0)
         ]
 
-    size = options.tp_size
     if size < 1:
         reason = "is not a number of ranks"
     elif misfits(size):

@@ -18,7 +18,7 @@ def check_source(options: DataOptions) -> None:
     """Refuses what can be seen to be wrong without reading any data."""
     if options.file_type not in FILE_TYPES:
         raise UserError(f"--file_type={options.file_type} is not known. Choose from {', '.join(FILE_TYPES)}.")
-    if not 0 <= options.validation_share < 1:
+    if not 0 <= (options.validation_share or 0) < 1:
         raise UserError(f"--validation_share={options.validation_share} must be at least 0 and below 1.")
     sources, weights = dataset_sources(options), options.weights
     if weights and len(weights) != len(sources):

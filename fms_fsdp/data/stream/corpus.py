@@ -40,7 +40,7 @@ class Corpus:
         self._paths = [[path for path in find_files(source) if path.suffix == ".arrow"] for source in sources]
         reading = repr((self._identity, self._delimiters, options.col_name))
         indexer = Indexer(index_dir, self._open, vocab_size, context_length, reading)
-        self._indexes = [indexer.index(paths, options.validation_share) for paths in self._paths]
+        self._indexes = [indexer.index(paths, options.validation_share or 0) for paths in self._paths]
         sizes = [index.stored_tokens for index in self._indexes]
         for source, size, index in zip(sources, sizes, self._indexes):
             if not size:

@@ -11,18 +11,11 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fms_fsdp.errors import UserError
-from speculator.drafters.interface import FamilySettings, FamilyShape
+from speculator.drafters.interface import FamilyShape
 from speculator.drafters.layers.heads import choose_heads, feed_forward_ranks, most_ranks
+from speculator.settings.drafter import DrafterSettings
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, [..., 1, head width]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TransformerSettings(FamilySettings):
-    speculator_width: int | None = None
-    speculator_layers: int = 2
-    speculator_attention_heads: int | None = None
-    speculator_tables: str = "base"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +44,7 @@ class TransformerShape(FamilyShape):
         }
 
 
-def common_shape(config: Any, settings: TransformerSettings, width: int, widest: int | None = None) -> dict[str, Any]:
+def common_shape(config: Any, settings: DrafterSettings, width: int, widest: int | None = None) -> dict[str, Any]:
     """The fields of a new drafter's shape that every family chooses alike. `widest` is the width of a head."""
     if settings.speculator_width not in (None, width):
         raise UserError(f"This drafter is as wide as its base model, {width}. Leave out --speculator_width.")
@@ -60,7 +53,7 @@ def common_shape(config: Any, settings: TransformerSettings, width: int, widest:
         **settings.common(config),
         **choose_heads(config, width, settings.speculator_attention_heads, widest),
         "width": width,
-        "layers": settings.speculator_layers,
+        "layers": settings.layers,
         "inner_width": rounded_up(8 * width / 3, math.lcm(64, feed_forward_ranks(config))),
     }
 

@@ -17,17 +17,13 @@ from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.errors import UserError
 from speculator.drafters import FROM_SCRATCH
 from speculator.drafters.draft_cache import DraftCache
-from speculator.drafters.interface import Anchors, Drafter, FamilySettings, FamilyShape, State
+from speculator.drafters.interface import Anchors, Drafter, FamilyShape, State
 from speculator.drafters.layers.attention import Visibility
 from speculator.drafters.mtp.base_layer import DraftAttention, config_values, new_layer, new_norm, new_rotary, run_layer
 from speculator.drafters.mtp.checkpoint import StoredHead, find_head
+from speculator.settings.drafter import DrafterSettings
 
 BORROWED = "vocabulary", "embedding", "head"
-
-
-@dataclass(frozen=True, kw_only=True)
-class MTPSettings(FamilySettings):
-    freeze_experts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +36,6 @@ class MTPShape(FamilyShape):
 
 
 class MTP(Drafter):
-    Settings = MTPSettings
     Shape = MTPShape
     learning_rate = 1e-4
     reduces_vocabulary = False  # engines give it the model's own LM head
@@ -60,7 +55,7 @@ class MTP(Drafter):
             _freeze_experts(self.layer)
 
     @classmethod
-    def shape_for(cls, config: Any, settings: MTPSettings) -> MTPShape:
+    def shape_for(cls, config: Any, settings: DrafterSettings) -> MTPShape:
         return MTPShape(
             **settings.common(config),
             width=config.hidden_size,
@@ -73,7 +68,7 @@ class MTP(Drafter):
         stored = stored_head(model)
         try:
             with torch.device("meta"):
-                drafter = cls(cls.shape_for(config, MTPSettings()))
+                drafter = cls(cls.shape_for(config, DrafterSettings()))
                 cache, features = DraftCache(), torch.zeros(1, config.hidden_size)
                 cache.move_to(2, features)
                 drafter.begin(cache, torch.zeros(2, dtype=torch.long), features)

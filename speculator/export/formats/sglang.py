@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from fms_fsdp.errors import UserError
 from speculator.drafters.dflash import DFlash
-from speculator.drafters.eagle3 import Eagle3
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
 from speculator.export.converter import Contents, Converter
@@ -19,6 +18,7 @@ from speculator.export.formats.layers import SLIDING, layer_config
 from speculator.export.formats.vocabulary import is_reduced, vocabulary_maps, whole_head
 from speculator.export.source import MOST_STEPS, Fields, Source
 from speculator.export.targets import sglang_misreads
+from speculator.settings.drafter import DEPTH
 
 # The first name of each is the one that is written.
 ARCHITECTURES = {
@@ -117,7 +117,7 @@ def _load_eagle3(source: Source) -> Drafter:
             f"{config.file} has vLLM read layers {for_vllm} and SGLang read {for_sglang}. Remove the list of "
             "eagle_aux_hidden_state_layer_ids that it was not trained with."
         )
-    depth = config.count("speculative_tokens", Eagle3.Settings.n_speculator_heads, most=MOST_STEPS)
+    depth = config.count("speculative_tokens", DEPTH, most=MOST_STEPS)
     settings = Fields({**config.values, **nested.values}, config.file)
     return read_eagle3(source, config, settings, for_vllm or for_sglang, depth)
 

@@ -14,6 +14,7 @@ from speculator.export.converter import Contents, Converter
 from speculator.export.formats.layers import layer_config, read_layers
 from speculator.export.formats.vocabulary import whole_head
 from speculator.export.source import MOST_STEPS, Fields, Source
+from speculator.settings.drafter import DEPTH
 
 log = logging.getLogger(__name__)
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
@@ -64,7 +65,7 @@ def recognises(config: Fields) -> bool:
 
 
 def load(source: Source) -> Drafter:
-    depth = source.config.count("speculative_tokens", Llama.Settings.n_speculator_heads, most=MOST_STEPS)
+    depth = source.config.count("speculative_tokens", DEPTH, most=MOST_STEPS)
     shape = LlamaShape(depth=depth, **read_layers(source, source.config))
     if shape.sliding_layers:
         raise source.damaged("has sliding-window layers, which a llama drafter cannot have")

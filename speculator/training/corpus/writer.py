@@ -18,6 +18,7 @@ from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.errors import UserError
 from speculator.drafters import FAMILIES, FROM_SCRATCH
+from speculator.settings.drafter import DrafterSettings
 from speculator.training.corpus.prompts import TOP_K, CorpusPrompts
 from speculator.training.plan import sizing
 from speculator.training.traces.runner import LocalRunner, Runner
@@ -97,7 +98,7 @@ def every_family_layers(config: Any) -> set[int]:
     layers = {FINAL}
     for family in (FAMILIES[name] for name in FROM_SCRATCH):
         with suppress(UserError), torch.device("meta"):  # not every family suits every model
-            layers.update(family(family.shape_for(config, family.Settings())).aux_layers)
+            layers.update(family(family.shape_for(config, DrafterSettings())).aux_layers)
     return layers
 
 

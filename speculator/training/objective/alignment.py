@@ -17,6 +17,7 @@ from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.models.description import Head
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.interface import Anchors, Drafter
+from speculator.settings.train import ObjectiveOptions
 from speculator.training.objective.losses import LOSSES, WHOLE_TEACHER, ChunkedHead, Targets
 from speculator.training.objective.sampled_softmax import Sample, Sampler, is_worth_sampling
 
@@ -63,15 +64,6 @@ def align(trace: Trace, depth: int, share: float = 1.0, seeds: Sequence[Sequence
     positions = chosen.long().argsort(dim=1, descending=True, stable=True)[:, :count]
     at = torch.arange(rows)[:, None], positions
     return Batch(trace, positions, trace.tokens[:, ahead][at], (valid & chosen[..., None])[at], seeds)
-
-
-@dataclass(frozen=True)
-class ObjectiveOptions:
-    loss: str = "kl"
-    teacher_temperature: float = 1.0
-    depth_decay: float = 1.0
-    fsdp_activation_checkpointing: bool = False
-    use_torch_compile: bool = False
 
 
 class Objective(nn.Module):

@@ -1,23 +1,27 @@
-"""From the drafter flags to a shape. Each flag is obeyed, refused, or said to have no effect."""
+"""From --engine and the drafter flags to a shape. Each flag is obeyed, refused, or said to have no effect."""
 
 import logging
-from dataclasses import replace
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
+from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.errors import UserError
-from fms_fsdp.options import fields, subset
 from speculator.drafters import FAMILIES
 from speculator.drafters.draft_vocabulary import weight_sizes
 from speculator.drafters.interface import Drafter
+from speculator.export.engines import check_family, check_servable, families_served
+from speculator.export.formats.merged_adapter import check_mergeable
 from speculator.settings.drafter import DrafterSettings
+from speculator.settings.train import TrainConfig
 
+Config = TypeVar("Config", bound=TrainConfig)
 log = logging.getLogger(__name__)
 
 
 def new_shape(model_config: Any, config: DrafterSettings) -> Any:
     family = FAMILIES[config.family]
-    flags = config if family.reduces_vocabulary else replace(config, draft_vocab_size=None)
-    return family.shape_for(model_config, subset(flags, family.Settings))
+    flags = config if family.reduces_vocabulary else replace(config, draft_vocab_size=0)
+    return family.shape_for(model_config, flags)
 
 
 def as_begun(shape: Any, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
@@ -40,9 +44,9 @@ def inherited_shape(drafter: Drafter, given: DrafterSettings, trained: dict[str,
     return replace(shape, draft_vocab_size=size) if family.reduces_vocabulary else shape
 
 
-def unused_flags(given: DrafterSettings, family: str) -> dict[str, Any]:
+def unused_flags(given: DrafterSettings, family: str, shape: Any) -> dict[str, Any]:
     """Warn of the flags that belong to other families, and give their defaults."""
-    own = {"engine", "drafter", "init_from", *(field.name for field in fields(FAMILIES[family].Settings))}
+    own = {"engine", "drafter", "init_from", *shape.settings()}
     others = (field for field in fields(DrafterSettings) if field.name not in own)
     unused = {field.name: field.default for field in others if getattr(given, field.name) != field.default}
     for name in unused:
@@ -71,3 +75,42 @@ def _flags(given: DrafterSettings, vocab_size: int) -> dict[str, Any]:
     if "draft_vocab_size" in flags:
         flags["draft_vocab_size"] = min(flags["draft_vocab_size"] or vocab_size, vocab_size)
     return flags
+
+
+def for_engine(config: Config) -> Config:
+    """With the best family that the engine serves for this model and these flags. Needs no weights."""
+    if not config.engine:
+        return config
+    model_config = load_config(config.base_name(), config.trust_remote_code)
+    if config.init_from:  # which is checked once it has been read
+        return config
+    return (_fitted if config.drafter else _best)(config, config.engine, model_config)
+
+
+def _best(config: Config, engine: str, model_config: Any) -> Config:
+    refusals = []
+    for family in families_served(engine, model_config):
+        try:
+            fitted = _fitted(replace(config, drafter=family), engine, model_config)
+        except UserError as error:
+            if family != "mtp":  # which most models lack
+                refusals.append(error)
+        else:
+            log.info("For %s, the drafter is %s.", engine, family)
+            for refusal in refusals:
+                log.info("Another family was passed over: %s", refusal)
+            return fitted
+    raise refusals[0]
+
+
+def _fitted(config: Config, engine: str, model_config: Any) -> Config:
+    if engine == "llama.cpp" and config.family == "eagle3":
+        if config.fc_norm:
+            raise UserError("llama.cpp's EAGLE-3 has no fc_norm. Leave out --fc_norm.")
+        config = replace(config, fc_norm=False)
+    check_family(engine, config.family, model_config)
+    FAMILIES[config.family].check_model(config.base_name(), model_config)
+    if config.family == "mtp":
+        check_mergeable(config.base_name(), model_config)
+    check_servable(engine, config.family, new_shape(model_config, config), model_config)
+    return config

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.backends.x86.int8 import BYTES_IN_A_WEIGHT
-from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.loading.pretrained import empty_model, load_config, load_tokenizer
 from fms_fsdp.base.loading.quantized import packed_bytes, stays_packed
 from fms_fsdp.base.models.footprint import PREFIX_CACHE_BYTES, Footprint, generation_budget
@@ -24,15 +23,12 @@ from fms_fsdp.base.models.static import packs
 from fms_fsdp.base.parallel.layout import check_layout, mesh_shape
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.chat_options import set_chat_options
-from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.prepare.conversion import BATCH_SIZE
 from fms_fsdp.data.prepare.sampling import ASSUMED_PROMPT, Lengths, sample_lengths
 from fms_fsdp.data.stream.packing import TOKENS_PER_TARGET
 from fms_fsdp.data.stream.rows import prompt_bound
 from fms_fsdp.mesh import DTYPES, World
 from fms_fsdp.optim.muon import muon_parameters
-from fms_fsdp.optim.replica import ReplicaOptions
-from fms_fsdp.options import subset
 from speculator.drafters import FAMILIES
 from speculator.drafters.interface import Anchors, Drafter
 from speculator.settings.train import TrainConfig
@@ -70,11 +66,10 @@ class Estimate:
     def __init__(self, given: TrainConfig, world: World, capacity: float, blocks: bool = True) -> None:
         self.world, self.device, self.capacity, self.blocks = world, world.device, capacity, blocks
         self.backend = backend_of(world.device)
-        self.config = config = with_defaults(given, self.device.type, world.size, world.ranks_per_node)
-        options = subset(config, BaseOptions)
+        self.config = config = with_defaults(given, world)
         self.model = load_config(config.base_name(), config.trust_remote_code)
-        check_layout(options, self.model, world.size, world.ranks_per_node)
-        self.sharing = mesh_shape(options, world.size, world.ranks_per_node)[1]
+        check_layout(config, self.model, world.size, world.ranks_per_node)
+        self.sharing = mesh_shape(config, world.size, world.ranks_per_node)[1]
 
         # The GPU need not be on this machine.
         fast = torch.bfloat16 if self.backend.has_own_memory else fast_dtype(self.device)
@@ -88,7 +83,7 @@ class Estimate:
         with torch.device("meta"):
             self.drafter = FAMILIES[config.family](new_shape(self.model, config))
         self.trained, self.layers = _count(self.drafter), len({FINAL, *self.drafter.aux_layers})
-        self.shards = subset(config, ReplicaOptions).shards(world.size, world.ranks_per_node)
+        self.shards = config.shards(world.size, world.ranks_per_node)
 
         rows = min(config.batch_size, config.global_batch_size // world.size)
         self.parts = -(-config.global_batch_size // world.size // rows)
@@ -115,7 +110,7 @@ class Estimate:
             return Lengths(longest_unanswered=config.regenerate * ASSUMED_PROMPT)
         tokenizer = load_tokenizer(config.tokenizer_path or config.base_name(), config.trust_remote_code)
         set_chat_options(tokenizer, config.template_text(tokenizer.chat_template), config.template_kwargs())
-        return sample_lengths(subset(config, DataOptions), tokenizer, config.regenerate, config.answer_length)
+        return sample_lengths(config, tokenizer, config.regenerate, config.answer_length)
 
     @property
     def longest_prompt(self) -> int:

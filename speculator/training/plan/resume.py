@@ -2,19 +2,19 @@
 
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from fms_fsdp.base.loading.names import canonical_name
-from fms_fsdp.options import fields, read_values
+from fms_fsdp.options import read_values
 from speculator.settings.drafter import DrafterSettings
-from speculator.settings.server import ServerSettings
+from speculator.settings.model import ServerSettings
 from speculator.settings.train import TrainConfig
 from speculator.settings.unused import unused_names
 from speculator.storage.plan_file import ASKED, read_plan
 from speculator.storage.run_folder import RunFolder
-from speculator.training.plan.engine_choice import for_engine
+from speculator.training.plan.drafter_flags import for_engine
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from speculator.settings.resolved import Resolved
 from speculator.settings.train import MINUTES, TrainConfig
 from speculator.storage.plan_file import ASKED, Extension, PlanRecord, Position, read_plan, saved_settings, write_plan
 from speculator.storage.run_folder import RunFolder
-from speculator.training.plan.recipes import fill, recipe_values, with_answer_length, with_defaults
+from speculator.training.plan.recipes import fill, recipe_values, with_defaults
 from speculator.training.plan.resume import OF_THE_TEXT, as_stored, bound_names, changes, kept
 
 log = logging.getLogger(__name__)
@@ -105,7 +104,7 @@ class Plan:
             record.settings = {}
         record.facts[ASKED] = kept(given)
 
-    def _with_earlier_choices(self, given: TrainConfig) -> Resolved:
+    def _with_earlier_choices(self, given: TrainConfig) -> TrainConfig:
         record, world = self.record, self.world
         counts = {name: record.settings.get(name) for name in STEP_COUNTS}
         config = fill(fill(given, **counts, corpus_tokens=record.facts.get("corpus_tokens")), **record.chosen)
@@ -117,8 +116,7 @@ class Plan:
         if config.num_steps is None:
             record.minutes = record.minutes or given.minutes or MINUTES
         config = replace(config, minutes=record.minutes or None)
-        config = with_answer_length(config, world.device.type, self._reasons)
-        return with_defaults(config, world.device.type, world.size, world.ranks_per_node)
+        return with_defaults(config, world, self._reasons)
 
     @property
     def run_id(self) -> str:
@@ -151,7 +149,7 @@ class Plan:
         self.record.seconds_spent += self.world.from_leader(seconds)
         self.resolve()
 
-    def resolve(self, **values: Any) -> Resolved:
+    def resolve(self, **values: Any) -> TrainConfig:
         """Take the leader's values for settings that are still unset, and save the plan."""
         self.config = fill(self.config, **self.world.from_leader(values))
         unset = (name for name, value in kept(self.given).items() if value is None and name != "minutes")

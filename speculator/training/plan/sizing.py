@@ -10,7 +10,7 @@ from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.data.stream.shards import is_intact, read_shard
 from speculator.drafters import FAMILIES
-from speculator.settings.resolved import Resolved
+from speculator.settings.train import TrainConfig
 from speculator.training.loop import REPORTS_PER_VALIDATION
 from speculator.training.plan.run_plan import Plan
 from speculator.training.traces.sources import Generating, TraceSource, step_parts
@@ -70,7 +70,7 @@ def _corpus_share(plan: Plan) -> float:
     return FAMILIES[plan.record.facts["drafter"]].corpus_share
 
 
-def _stage1_tokens(config: Resolved) -> int:
+def _stage1_tokens(config: TrainConfig) -> int:
     return min(config.stage2_start_step or 0, config.num_steps or 0) * config.global_batch_size * config.seq_length
 
 

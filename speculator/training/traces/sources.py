@@ -18,7 +18,7 @@ from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.stream.packing import TOKENS_PER_TARGET, Piece, pack, packed_length, split_row
 from fms_fsdp.data.stream.rows import DummyStream, Stream
 from fms_fsdp.mesh import World
-from speculator.settings.resolved import Resolved
+from speculator.settings.train import TrainConfig
 from speculator.training.traces.runner import Runner
 
 Seed = tuple[int, ...]  # of a row; it does not depend on the rank that got the row
@@ -48,7 +48,7 @@ class TraceSource(Protocol):
         """What it needs to run the base model, if anything."""
 
 
-def prompts_per_row(config: Resolved) -> int:
+def prompts_per_row(config: TrainConfig) -> int:
     return max(config.stage2_batch_size // config.batch_size, 1)
 
 
@@ -125,7 +125,7 @@ class Generating:
     stream: Stream | DummyStream
     runner: Runner
     passes: Passes
-    config: Resolved
+    config: TrainConfig
     base: BaseDescription
 
     @property
@@ -198,7 +198,7 @@ def prefill_rate(runner: Runner, pieces: Iterable[Piece], world: World) -> float
 
 
 def step_parts(
-    source: TraceSource, first_row: int, config: Resolved, world: World, stopwatch: Stopwatch, steps_after: int = 0
+    source: TraceSource, first_row: int, config: TrainConfig, world: World, stopwatch: Stopwatch, steps_after: int = 0
 ) -> list[Part]:
     """This rank's share of the step that takes the `global_batch_size` rows from `first_row` on.
 
@@ -222,7 +222,7 @@ def first_parts(source: TraceSource, rows: int, size: int, tokens: int, world: W
                 return
 
 
-def sample_of(source: TraceSource, tokens: int, config: Resolved, world: World) -> Trace:
+def sample_of(source: TraceSource, tokens: int, config: TrainConfig, world: World) -> Trace:
     """About this many tokens in one row, to fit starting weights to. Shared prefixes would swamp it, and stay out."""
     traces = first_parts(source, -(-tokens // config.seq_length), config.batch_size, 2 * tokens, world)
     most = tokens + config.batch_size * row_targets(config.seq_length) * TOKENS_PER_TARGET

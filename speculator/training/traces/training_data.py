@@ -18,7 +18,6 @@ from fms_fsdp.data.stream.rows import DummyStream, Stream, WholeChats
 from fms_fsdp.data.stream.shards import DamagedFile, Shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.options import subset
 from speculator.storage.run_folder import RunFolder
 from speculator.training.corpus.answerer import answerer
 from speculator.training.corpus.writer import CorpusWriter
@@ -58,7 +57,7 @@ class TrainingData:
             return self._open(DataOptions(str(self.folder.corpus), validation_share=config.validation_share))
         temperature = config.answer_temperature
         options = ensure_shards(
-            subset(config, DataOptions),
+            config,
             self.folder.prepared,
             self.base.tokenizer,
             regenerate=config.regenerate,
