@@ -11,6 +11,7 @@ class Cuda(Plain):
     collectives = "cpu:gloo,cuda:nccl"
     has_own_memory = True
     is_compute_bound = False
+    is_asynchronous = True
 
     runtime_bytes = 1.5e9  # the context, and the collectives' buffers
     held_states_bytes = 8e9
@@ -27,6 +28,11 @@ class Cuda(Plain):
     prefix_cache_bytes = 4e9
     generation_bytes = 32e9  # enough for 256 rows of an 8B model
     cache_bucket = 256
+    draft_cache_bucket = 512
+    tree_sizes = (0, 15, 47)
+
+    def describe(self, device: torch.device) -> str:
+        return torch.cuda.get_device_name(device)
 
     def packs(self, dtype: torch.dtype) -> bool:
         return False

@@ -1,5 +1,6 @@
 """Plain torch on a CPU, which every other backend builds on."""
 
+import platform
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,8 @@ class Plain:
     has_own_memory = False  # apart from the host's
     # It does a batch's work no faster than each row's, so small steps suit it.
     is_compute_bound = True
+    # It works through a queue, so reading a result is a host sync, and each new shape costs more than a few tokens.
+    is_asynchronous = False
 
     # The process, once it has imported its libraries.
     runtime_bytes = 0.6e9
@@ -46,6 +49,13 @@ class Plain:
     generation_bytes = 2e9
     # Slots of the KV cache that attention reads together; see KVCache.
     cache_bucket = 1
+    # The same for a drafter's cache, whose steps are captured for each bucket.
+    draft_cache_bucket = 128
+    # Verification is timed, and captured, for trees of so many draft tokens.
+    tree_sizes: tuple[int, ...] = (0, 3, 5, 7, 11, 17, 23)
+
+    def describe(self, device: torch.device) -> str:
+        return f"{torch.get_num_threads()} {platform.machine()} CPU threads"
 
     def packs(self, dtype: torch.dtype) -> bool:
         """Whether `linear` is quicker than torch's layer on weights of this type."""
