@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.base.loading.pretrained import load_model, load_tokenizer
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.data.prompts import Prompt, read_prompts
 from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
@@ -52,9 +52,9 @@ class Setting:
         return self.load(self.model_path, fast_dtype(self.device))
 
     @cached_property
-    def base(self) -> TransformersModel:
+    def base(self) -> StaticModel:
         """As training runs it."""
-        base = TransformersModel.sharing_weights(self.stock, self.tokenizer)
+        base = StaticModel.sharing_weights(self.stock, self.tokenizer)
         base.fuse(compiling=True)
         return base
 
@@ -63,10 +63,10 @@ class Setting:
         return self.load(self.model_path, torch.float32) if self.device.type == "cpu" else self.stock
 
     @cached_property
-    def decoding_base(self) -> TransformersModel:
+    def decoding_base(self) -> StaticModel:
         if self.device.type == "cuda":
             return self.base
-        return TransformersModel.sharing_weights(self.decoding_stock, self.tokenizer)
+        return StaticModel.sharing_weights(self.decoding_stock, self.tokenizer)
 
     @cached_property
     def prompts(self) -> list[Prompt]:

@@ -17,8 +17,7 @@ from fms_fsdp.backends.flash import PackedRows
 from fms_fsdp.backends.layers import set_forwards
 from fms_fsdp.backends.plain import Linear
 from fms_fsdp.backends.x86.cache_attention import attend, suits_attention
-from fms_fsdp.backends.x86.int8 import Int8Linear, suits_int8
-from fms_fsdp.backends.x86.panels import panel_linear
+from fms_fsdp.backends.x86.linear import Int8Linear, panel_linear, suits_int8
 
 GROUPED_ATTENTION = "grouped"
 # Up to this many queries, attention is bound by reading the cache, not by arithmetic.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.base.reading import read
+from fms_fsdp.base.prefill import read
 from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace
 from fms_fsdp.data.stream.packing import Piece, Row, stretches
 from fms_fsdp.data.stream.prefixes import token_hash

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from fms_fsdp.base.loading.probe import choose_path
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.errors import UserError
 from fms_fsdp.isolation import Turns
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy
@@ -74,7 +74,7 @@ class GenerateHook:
         return self.ready[model][1:]
 
     def _prepare(self, model: Any) -> tuple[BaseModel, Strategy]:
-        base = choose_path(TransformersModel.sharing_weights(model))
+        base = choose_path(StaticModel.sharing_weights(model))
         base.end_tokens = frozenset()  # the stopping criteria decide
         speculator = find_speculator(self.speculator_path, base)
         check_fit(speculator, base)

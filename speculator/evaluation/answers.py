@@ -10,7 +10,7 @@ from torch import Tensor
 from fms_fsdp.backends.timing import now
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
@@ -114,7 +114,7 @@ def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer
 def _reference_logits(base: BaseModel, text: list[int], last: int) -> tuple[str, Tensor]:
     """Whose they are, and the logits of one pass over the text. transformers' pass runs on none of our kernels."""
     tokens = torch.tensor([text], device=base.device)
-    if isinstance(base, TransformersModel) and not base.layout.lockstep:
+    if isinstance(base, StaticModel) and not base.layout.lockstep:
         return "transformers", base.stock_logits(tokens, last)[0]
     hidden = base.run(tokens, torch.arange(len(text))[None])[FINAL]
     return "our own forward pass", base.logits(hidden[0, -last:])

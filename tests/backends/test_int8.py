@@ -10,12 +10,13 @@ from drafting import VARIANTS, make_drafter
 from kills import BUDGETED
 from tiny import VOCAB_SIZE, save_tiny, tiny_base, tiny_model
 
-from fms_fsdp.backends.x86 import int8, library
-from fms_fsdp.backends.x86.int8 import GROUP, Int8Linear, suits_int8
+from fms_fsdp.backends.x86 import library
+from fms_fsdp.backends.x86 import linear as int8
+from fms_fsdp.backends.x86.linear import GROUP, Int8Linear, suits_int8
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.models import static as huggingface
 from fms_fsdp.base.models.general import GeneralModel
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL
 from speculator.decoding import frozen_drafter
 from speculator.decoding.frozen_drafter import FrozenDrafter
@@ -61,7 +62,7 @@ def test_the_kernel_is_the_product_of_rounded_groups(dtype):
 @torch.no_grad()
 def test_the_twin_is_near_transformers_and_leaves_the_model_exact(general):
     stock = tiny_model(**WIDE)
-    base = TransformersModel.sharing_weights(stock)
+    base = StaticModel.sharing_weights(stock)
     base = GeneralModel(base) if general else base
     requests = [Request([Turn(torch.randint(2, VOCAB_SIZE, [4 + row]).tolist(), 12)], [row]) for row in range(3)]
 
@@ -77,7 +78,7 @@ def test_the_twin_is_near_transformers_and_leaves_the_model_exact(general):
 
 def test_a_model_that_rounding_spoils_stays_exact(monkeypatch, caplog):
     monkeypatch.setattr(huggingface, "rounded_linear", lambda weight, bias: Int8Linear(weight.flip(0), bias))
-    base = TransformersModel.sharing_weights(tiny_model(**WIDE))
+    base = StaticModel.sharing_weights(tiny_model(**WIDE))
     assert base.in_8_bits() is base
     assert "The model in 8 bits is" in caplog.text
 

@@ -12,13 +12,14 @@ from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
 from fms_fsdp.backends.fused_layers import fused_norms
 from fms_fsdp.backends.kernels import packed_linear
-from fms_fsdp.backends.x86 import library, panels
+from fms_fsdp.backends.x86 import library
+from fms_fsdp.backends.x86 import linear as panels
 from fms_fsdp.backends.x86.cache_attention import attend, suits_attention
 from fms_fsdp.backends.x86.elementwise import calls_for
 from fms_fsdp.backends.x86.likeliest import likeliest
 from fms_fsdp.backends.x86.recording import Recording, Unrecordable
 from fms_fsdp.base.generation import Request, Turn, generate
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.errors import UserError
 from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
@@ -59,7 +60,7 @@ def test_a_model_published_in_bfloat16_runs_on_panels(kernel, architecture):
     stock = tiny_model(architecture)
     for weight in stock.parameters():
         weight.copy_(weight.bfloat16())
-    base, tokens = TransformersModel.sharing_weights(stock), torch.randint(VOCAB_SIZE, (2, 9))
+    base, tokens = StaticModel.sharing_weights(stock), torch.randint(VOCAB_SIZE, (2, 9))
     assert any(isinstance(module.forward, panels.PanelLinear) for module in base.module.modules())
     (hidden,) = base.run(tokens, torch.arange(9)[None]).values()
     torch.testing.assert_close(base.logits(hidden), stock(tokens).logits, atol=2e-4, rtol=1e-4)
@@ -199,7 +200,7 @@ def test_recorded_passes_give_transformers_tokens(architecture, changes):
     stock = tiny_model(architecture, head_dim=16, num_hidden_layers=2, **changes)
     for weight in stock.parameters():
         weight.copy_(weight.bfloat16())
-    base, prompts = TransformersModel.sharing_weights(stock), [[5, 6, 7, 5, 6], [9, 8]]
+    base, prompts = StaticModel.sharing_weights(stock), [[5, 6, 7, 5, 6], [9, 8]]
     expected = [
         stock.generate(torch.tensor([p]), max_new_tokens=20, do_sample=False)[0, len(p) :].tolist() for p in prompts
     ]

@@ -14,7 +14,7 @@ from transformers import Cache
 from fms_fsdp.base.loading.load import load_description
 from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.loading.pretrained import empty_model
-from fms_fsdp.base.models.cache_sizes import suits_fast_path
+from fms_fsdp.base.models.architecture import suits_fast_path
 from fms_fsdp.base.models.footprint import Footprint
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import World

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tiny import SMALL_RUN, tiny_model, tiny_tokenizer
 
 import speculator
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.isolation import torch_defaults
 from speculator.drafters.stored import Speculator, write_speculator
 
@@ -50,7 +50,7 @@ def folder(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("isolation")
     for part in model, tiny_tokenizer():
         part.save_pretrained(folder / "model")
-    base = TransformersModel.sharing_weights(model)
+    base = StaticModel.sharing_weights(model)
     write_speculator(Speculator(make_drafter("eagle3", base), str(folder / "model"), base.config), folder / "drafter")
     return folder / "drafter"
 

@@ -5,7 +5,7 @@ import torch
 from drafting import make_drafter
 from tiny import tiny_model, tiny_tokenizer
 
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.data.prompts import Prompt
 from speculator.decoding.decoder import Sampling, speculative_strategy
 from speculator.evaluation import answers
@@ -14,7 +14,7 @@ from speculator.evaluation.text_report import sentence
 
 
 def test_a_wrong_kernel_shows_also_where_generate_is_no_longer_timed(tiny_folder, monkeypatch):
-    base = TransformersModel.sharing_weights(tiny_model(), tiny_tokenizer())
+    base = StaticModel.sharing_weights(tiny_model(), tiny_tokenizer())
     base.name = tiny_folder
     strategy = speculative_strategy(base, make_drafter("mlp", base), 3)
     prompts = [Prompt.from_text(text) for text in ("one", "two")]

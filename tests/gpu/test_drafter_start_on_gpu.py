@@ -12,7 +12,7 @@ from gpus import counting_waits, on_gpu
 from tiny import tiny_base, tiny_model, tiny_tokenizer
 
 from fms_fsdp.base.models.interface import Layout
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.mesh import World, join_world
 from speculator.drafters import FAMILIES
@@ -24,7 +24,7 @@ from speculator.training.traces.sources import Part
 
 
 def built(variant, world, existing=None):
-    base = TransformersModel("tiny", tiny_model().to(world.device), tiny_tokenizer(), Layout(World(world.device)))
+    base = StaticModel("tiny", tiny_model().to(world.device), tiny_tokenizer(), Layout(World(world.device)))
     start = Start(VARIANTS[variant][0], shape_of(variant, base))
     if existing:
         start = replace(start, shape=replace(start.shape, draft_vocab_size=150), existing=existing, new_vocabulary=True)

@@ -18,7 +18,7 @@ from fms_fsdp.backends.timing import Stopwatch
 from fms_fsdp.base import generation
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.models.interface import Layout
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.stream.packing import Piece
 from fms_fsdp.mesh import World
@@ -50,7 +50,7 @@ def gpu_base(architecture="llama", dtype=torch.bfloat16, **changes):
     model = tiny_model(architecture, **{"num_hidden_layers": 2, **changes}).to(dtype)
     for tensor in *model.parameters(), *model.buffers():
         tensor.data = tensor.data.to(world.device)
-    base = TransformersModel("tiny", model, tiny_tokenizer(), Layout(world))
+    base = StaticModel("tiny", model, tiny_tokenizer(), Layout(world))
     base.end_tokens = frozenset([VOCAB_SIZE])
     return base
 

@@ -22,7 +22,7 @@ from fms_fsdp.backends.devices import pick_device
 from fms_fsdp.backends.timing import Stopwatch
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.interface import Layout
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.parallel.tensor_parallel import block_plan, split_block
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.prepare.conversion import BATCH_SIZE
@@ -182,4 +182,4 @@ def random_base(config, world, tp_size):
         if tp_size > 1:
             split_block(block, group, block_plan(config))
     model.model.layers, model.config.num_hidden_layers = blocks, len(blocks)
-    return TransformersModel("random", model, None, Layout(world, tp_size > 1, tp_size))
+    return StaticModel("random", model, None, Layout(world, tp_size > 1, tp_size))

@@ -10,7 +10,7 @@ from fms_fsdp.base import generation
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.loading.load import load_base
 from fms_fsdp.base.loading.options import BaseOptions
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import World
 from speculator.decoding.decoder import Sampling, decode, tokens_of
@@ -89,7 +89,7 @@ def assert_decodes(base, stock, count=48):
 def refilled(architecture, device, **changes):
     """Checks ten requests in three rows, which go round the cache several times, against the stock model."""
     stock, random = tiny_model(architecture, num_hidden_layers=2, **changes), torch.Generator().manual_seed(0)
-    base = TransformersModel.sharing_weights(tiny_model(architecture, num_hidden_layers=2, **changes).to(device))
+    base = StaticModel.sharing_weights(tiny_model(architecture, num_hidden_layers=2, **changes).to(device))
     base.end_tokens = frozenset()
     sizes = torch.randint(1, 14, (10, 2), generator=random).tolist()
     requests = [Request([Turn([7, 8, 9, *range(20 + n, 20 + 2 * n)], new), Turn([5], 3)], [n]) for n, new in sizes]

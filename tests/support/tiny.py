@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fms_fsdp.base.models.interface import Layout
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.mesh import World
 
 TEMPLATE = (
@@ -80,9 +80,7 @@ def tiny_model(architecture="llama", seed=0, **changes):
 @functools.cache
 def tiny_base(architecture="llama", **changes):
     """The same weights as `tiny_model`, behind our interface."""
-    return TransformersModel(
-        f"tiny-{architecture}", tiny_model(architecture, **changes), tiny_tokenizer(), Layout(World())
-    )
+    return StaticModel(f"tiny-{architecture}", tiny_model(architecture, **changes), tiny_tokenizer(), Layout(World()))
 
 
 def save_tiny(folder, architecture="llama", chat=True, **changes):

@@ -18,7 +18,7 @@ from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.loading.probe import choose_path
 from fms_fsdp.base.models import footprint
 from fms_fsdp.base.models.interface import BaseModel, Layout
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.stored_traces import read_rows
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.options import DataOptions
@@ -121,7 +121,7 @@ def test_prefixes_are_those_that_spare_enough_and_stop_a_token_short():
 )
 def test_states_are_those_of_transformers_pass_over_the_whole_chat(architecture, changes, general, tmp_path):
     model = tiny_model(architecture, **changes)
-    base = TransformersModel("tiny", tiny_model(architecture, **changes), tiny_tokenizer(), Layout(World()))
+    base = StaticModel("tiny", tiny_model(architecture, **changes), tiny_tokenizer(), Layout(World()))
     base, stream = choose_path(base, general), Stream(corpus_of(tmp_path, chats()), 40, 0)
     with patch.dict(footprint.SLICE_TOKENS, cpu=50):
         for first in 0, 2:  # the second finds the prefixes kept

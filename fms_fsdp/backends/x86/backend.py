@@ -4,8 +4,7 @@ from torch import Tensor
 
 from fms_fsdp.backends.graphs import CpuGraphs, Graphs
 from fms_fsdp.backends.plain import Linear, Plain
-from fms_fsdp.backends.x86.int8 import Int8Linear, suits_int8
-from fms_fsdp.backends.x86.panels import panel_linear
+from fms_fsdp.backends.x86.linear import Int8Linear, panel_linear, suits_int8
 
 
 class X86(Plain):

@@ -24,7 +24,7 @@ from fms_fsdp.base.loading.probe import choose_path, probe
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.models.parts import blocks_of, decoder_of, final_norm_of, head_of
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.parallel.layout import check_layout
 from fms_fsdp.base.parallel.sharding import distribute
 from fms_fsdp.base.parallel.tensor_parallel import block_plan, split_block
@@ -99,7 +99,7 @@ def _through_transformers(
     model = _stock_model(name, dtype, options, world)
     split = partial(split_block, plan=block_plan(model.config.get_text_config(decoder=True)))
     layout = distribute(model, decoder_of(model), blocks_of(model), split, options, world)
-    base = TransformersModel(name, model, tokenizer, layout)
+    base = StaticModel(name, model, tokenizer, layout)
     return choose_path(base, options.general_path)
 
 

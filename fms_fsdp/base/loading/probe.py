@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from fms_fsdp.backends.devices import is_out_of_memory
+from fms_fsdp.base.models.architecture import ATTENTION, layer_types, rope_switch, within_reach
 from fms_fsdp.base.models.cache import KVCache
-from fms_fsdp.base.models.cache_sizes import ATTENTION, layer_types
 from fms_fsdp.base.models.general import GeneralModel
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.base.models.lengths import rope_switch, within_reach
 from fms_fsdp.base.models.parts import placeholder_tokens
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.errors import UserError
 
@@ -35,7 +34,7 @@ Check = Callable[[], Iterator[tuple[Tensor, int]]]
 
 
 @torch.no_grad()
-def choose_path(base: TransformersModel, general: bool = False) -> BaseModel:
+def choose_path(base: StaticModel, general: bool = False) -> BaseModel:
     """The model on the fast path if it passes, and otherwise on the general path with what that can do for it."""
     with within_reach(base.config, base.decoder, base.context_length) as reach:
         text = _Probe(base, base.stock_logits, reach, placeholder_tokens(base.model))
@@ -56,7 +55,7 @@ def choose_path(base: TransformersModel, general: bool = False) -> BaseModel:
     return model
 
 
-def _why_not_fast(base: TransformersModel, text: "_Probe") -> str:
+def _why_not_fast(base: StaticModel, text: "_Probe") -> str:
     if rope_switch(base.config) < base.context_length:  # in 16 bits, its effect on a short text passes for rounding
         return "its RoPE changes with the text's length"
     base.phantom_slots = 2**20

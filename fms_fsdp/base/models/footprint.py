@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fms_fsdp.base.models.cache_sizes import LayerCache, layer_caches, suits_fast_path
+from fms_fsdp.base.models.architecture import LayerCache, layer_caches, suits_fast_path
 
 # Text is read this many tokens at a time, which bounds the activations.
 PREFILL_TOKENS = 4096

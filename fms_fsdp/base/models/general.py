@@ -12,12 +12,12 @@ from transformers import DynamicCache
 
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.backends.kernels import with_forwards
+from fms_fsdp.base.models.architecture import rope_switch
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.footprint import READ_TOKENS, SLICE_TOKENS
 from fms_fsdp.base.models.general_cache import Batch, GeneralCache
-from fms_fsdp.base.models.lengths import rope_switch
 from fms_fsdp.base.models.parts import body_of
-from fms_fsdp.base.models.static import TransformersModel
+from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
 
 CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
@@ -25,7 +25,7 @@ CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
 LONGEST_CHAIN = 64
 
 
-class GeneralModel(TransformersModel):
+class GeneralModel(StaticModel):
     """The probe turns off each ability with which the model does not give its own numbers."""
 
     fast_path = False
@@ -33,7 +33,7 @@ class GeneralModel(TransformersModel):
     extends = True  # its cache also takes several tokens at once
     pads = True  # left-padded rows can share a pass; otherwise only rows of one length do
 
-    def __init__(self, loaded: TransformersModel) -> None:
+    def __init__(self, loaded: StaticModel) -> None:
         """Takes over the model, with its packed weights."""
         vars(self).update(vars(loaded))
         self.config._attn_implementation = self._stock_attention

@@ -16,9 +16,9 @@ from fms_fsdp.backends.fast_paths import agrees
 from fms_fsdp.backends.flash import PackedRows, sample_rows, suits_flash
 from fms_fsdp.backends.graphs import MOST_TOKENS, CpuGraphs, CudaGraphs, Graphs
 from fms_fsdp.backends.x86.cache_attention import BLOCK
+from fms_fsdp.base.models.architecture import active_parameters
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.base.models.experts import active_parameters
 from fms_fsdp.base.models.footprint import CACHE_BUCKET, READ_TOKENS, SLICE_TOKENS, Footprint, rows_per_read
 from fms_fsdp.base.parallel.lockstep import Lockstep
 from fms_fsdp.base.taps import Tap, tapping

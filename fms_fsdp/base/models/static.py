@@ -28,7 +28,7 @@ from fms_fsdp.backends.kernels import (
     with_forwards,
 )
 from fms_fsdp.backends.x86.cache_attention import has_attention_kernel
-from fms_fsdp.backends.x86.int8 import suits_int8
+from fms_fsdp.backends.x86.linear import suits_int8
 from fms_fsdp.base.loading.pretrained import find_end_tokens
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.footprint import SLICE_TOKENS
@@ -76,7 +76,7 @@ def packs(layout: Layout, dtype: torch.dtype) -> bool:
     return can_pack(device) and not layout.lockstep and dtype in (torch.float32, fast_dtype(device))
 
 
-class TransformersModel(BaseModel):
+class StaticModel(BaseModel):
     # Added to the length that the cache reports, by the probe: a model must go by positions, and not by slots.
     phantom_slots = 0
 
@@ -110,7 +110,7 @@ class TransformersModel(BaseModel):
         self._products: Linear = packed_linear(self.head.weight, self.head.bias) if packed else output
 
     @classmethod
-    def sharing_weights(cls, model: Any, tokenizer: Any = None) -> "TransformersModel":
+    def sharing_weights(cls, model: Any, tokenizer: Any = None) -> "StaticModel":
         """On a twin that shares the model's weights, so that our kernels leave the model as it is."""
         shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
         return cls(model.name_or_path, copy.deepcopy(model, shared), tokenizer, Layout(World(model.device)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.loading.quantized import method_of, stays_packed
-from fms_fsdp.base.models.experts import expert_count, first_number
+from fms_fsdp.base.models.architecture import expert_count, first_number
 from fms_fsdp.base.models.ibm_config import translate
 from fms_fsdp.base.parallel.tensor_parallel import block_plan
 from fms_fsdp.errors import UserError

@@ -4,8 +4,7 @@ of one of the base model's."""
 import math
 from typing import Any
 
-from fms_fsdp.base.models.cache_sizes import layer_caches
-from fms_fsdp.base.models.experts import first_number
+from fms_fsdp.base.models.architecture import first_number, layer_caches
 from fms_fsdp.errors import UserError
 
 USUAL_KEY_HEADS = 8  # one for each GPU of a node

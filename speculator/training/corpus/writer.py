@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fms_fsdp.backends.devices import free_memory
-from fms_fsdp.backends.x86.int8 import BYTES_IN_A_WEIGHT, GROUP
+from fms_fsdp.backends.x86.linear import BYTES_IN_A_WEIGHT, GROUP
 from fms_fsdp.base.generation import Request
 from fms_fsdp.base.models.footprint import GENERATION_BYTES
 from fms_fsdp.base.models.interface import BaseModel

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import fast_dtype
-from fms_fsdp.backends.x86.int8 import BYTES_IN_A_WEIGHT
+from fms_fsdp.backends.x86.linear import BYTES_IN_A_WEIGHT
 from fms_fsdp.base.loading.pretrained import empty_model, load_config, load_tokenizer
 from fms_fsdp.base.loading.quantized import packed_bytes, stays_packed
 from fms_fsdp.base.models.footprint import PREFIX_CACHE_BYTES, Footprint, generation_budget

@@ -1,15 +1,80 @@
-"""What each layer of a model keeps in its cache, worked out from the config alone."""
+"""What a config says of a model: its experts, its KV cache, and the lengths at which it changes its behaviour.
 
+Each family has its own names for these.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from fms_fsdp.base.models.experts import first_number
-from fms_fsdp.base.models.lengths import NEVER, rope_switch
+from torch import nn
 
+COUNTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
+CHOSEN = "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"
 ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT = {"linear_attention", "mamba", "recurrent", "conv"}
 # The usual width of a recurrent layer's convolution, whose last inputs it keeps.
 KERNEL = 4
+LENGTH = re.compile(r"\w*window(_size)?|attention_chunk_size|index_topk|floor_scale|original_max_position_embeddings")
+# A check crosses lengths up to the first as they are, and brings longer ones down to the second.
+LONGEST_CROSSED, SHORTENED = 256, 16
+NEVER = 2**31
+
+
+def first_number(config: Any, *names: str) -> int:
+    """The first of these settings that is set, or 0. Of a list with a value for each layer, the largest."""
+    values = (getattr(config, name, None) for name in names)
+    return next((max(value) if isinstance(value, list | tuple) else value for value in values if value), 0)
+
+
+def expert_count(config: Any) -> int:
+    return first_number(config, *COUNTS)
+
+
+def active_parameters(config: Any, blocks: Iterable[nn.Module]) -> float:
+    """Those of the blocks that one token passes through. The blocks may be on the meta device."""
+    count = expert_count(config)
+    share = (first_number(config, *CHOSEN) or count) / count if count else 1.0
+    return sum(
+        weight.numel() * (share if "experts" in name.split(".") or "cond_ffn" in name else 1)
+        for block in blocks
+        for name, weight in block.named_parameters()
+    )
+
+
+def rope_switch(config: Any) -> int:
+    """LongRoPE rotates a text that is longer than this, from its first token on, by other frequencies."""
+    for rope in _rope_settings(config):
+        if rope.get("rope_type") == "longrope" or "long_mscale" in rope:
+            return rope["original_max_position_embeddings"]
+    return NEVER
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope, *(of_layer_type for of_layer_type in rope.values() if isinstance(of_layer_type, dict))]
+
+
+@contextmanager
+def within_reach(config: Any, model: nn.Module, context_length: int) -> Iterator[int]:
+    """Shorten the model's long lengths for a while, so that a short text crosses them all. Gives the longest."""
+    # Layers copy such settings from the config.
+    holders = [vars(config), *_rope_settings(config), *map(vars, model.modules())]
+    lengths = [
+        (holder, name, value)
+        for holder in holders
+        for name, value in holder.items()
+        if type(value) is int and value < context_length and LENGTH.fullmatch(name)
+    ]
+    try:
+        for holder, name, value in lengths:
+            holder[name] = value if value <= LONGEST_CROSSED else SHORTENED
+        yield max((holder[name] for holder, name, _ in lengths), default=0)
+    finally:
+        for holder, name, value in lengths:
+            holder[name] = value
 
 
 @dataclass(frozen=True)
