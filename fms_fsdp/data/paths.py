@@ -1,4 +1,4 @@
-"""Finding the files that a path, a folder or a glob names."""
+"""The files that a path, a folder or a glob names."""
 
 import glob
 import os
@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fms_fsdp.data.options import DataOptions
 
-# Describes the shards that `prepare` wrote beside it.
-MANIFEST = "prepared.json"
+# A run has no plan.json early in its first start, and no .lock if it was copied.
+_SIGNS_OF_A_RUN = "plan.json", ".lock", "config.yaml", "metrics.jsonl", "prepared/shards", "corpus/shard_*"
 
 
 def dataset_sources(options: DataOptions) -> list[str]:
@@ -15,10 +15,7 @@ def dataset_sources(options: DataOptions) -> list[str]:
 
 
 def find_files(source: str) -> list[Path]:
-    """Every file of a source, in an order that is the same on every machine.
-
-    Within a folder, hidden names, run folders and models are passed over: what they hold only looks like data.
-    """
+    """In the same order on every machine. Within a folder, hidden names, run folders and models are passed over."""
     source = os.path.expanduser(source)
     matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
     return sorted({file for match in matches for file in _files_under(Path(match), frozenset())})
@@ -27,21 +24,15 @@ def find_files(source: str) -> list[Path]:
 def _files_under(path: Path, ancestors: frozenset[Path]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    # Large corpora are often assembled from links, which can form a loop.
-    real = path.resolve()
-    if real in ancestors:
+    if path.resolve() in ancestors:  # large corpora are often assembled from links, which can form a loop
         return []
     visible = (child for child in path.iterdir() if not (child.name.startswith(".") or _is_run_or_model(child)))
-    return [file for child in visible for file in _files_under(child, ancestors | {real})]
+    return [file for child in visible for file in _files_under(child, ancestors | {path.resolve()})]
 
 
 def _is_run_or_model(path: Path) -> bool:
-    def holds(*patterns: str) -> bool:
-        return any(any(path.glob(pattern)) for pattern in patterns)
-
     if not path.is_dir():
         return False
-    # A run has no plan.json early in its first start, and no .lock if it was copied.
-    parts = "plan.json", ".lock", "config.yaml", "metrics.jsonl", "prepared/shards", "corpus/shard_*"
-    is_run = holds("plan.json", ".lock") and sum(map(holds, parts)) >= 2
-    return is_run or (holds("config.json") and holds("*.safetensors"))
+    signs = {sign for sign in _SIGNS_OF_A_RUN if any(path.glob(sign))}
+    is_run = len(signs) >= 2 and not signs.isdisjoint(("plan.json", ".lock"))
+    return is_run or ((path / "config.json").exists() and any(path.glob("*.safetensors")))

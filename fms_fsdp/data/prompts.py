@@ -9,9 +9,9 @@ from typing import Any
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.encoding import check_embedded
 from fms_fsdp.data.read.bad_rows import BadRow, Skips
-from fms_fsdp.data.read.formats import TEXT_SUFFIXES, container
-from fms_fsdp.data.read.sources import read_records, source_files, training_split
+from fms_fsdp.data.read.files import TEXT, format_of, source_files, training_split
 from fms_fsdp.data.rows.examples import Chat, Example, Ids, Text
+from fms_fsdp.data.rows.records import read_records
 from fms_fsdp.data.rows.values import as_text
 from fms_fsdp.errors import UserError
 
@@ -60,12 +60,11 @@ def read_prompts(source: str, col_name: str | None = None, limit: int | None = N
 
 def _prompts(source: str, col_name: str | None, skips: Skips) -> Iterator[Prompt]:
     for path in training_split(source_files(source), source):
-        column = col_name or ("prompt" if container(path) in TEXT_SUFFIXES else None)
-        for record in read_records(path, column, text_is_prompt=True):
-            skips.rows += 1
-            if record.fault:
-                skips.skip(record.where, record.fault)
-            yield from (_prompt(example, record.category) for example in record.examples)
+        column = col_name or ("prompt" if format_of(path) in TEXT else None)
+        for record in read_records(path, col_name=column, text_is_prompt=True):
+            skips.count(path, record.place, record.fault)
+            if record.example:
+                yield _prompt(record.example, record.category)
 
 
 def _prompt(example: Example, category: str | None) -> Prompt:

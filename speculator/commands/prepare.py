@@ -9,13 +9,9 @@ from fms_fsdp.base.loading.fingerprint import model_version
 from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.options import DataOptions
-from fms_fsdp.data.prepare.chunks import preview
-from fms_fsdp.data.prepare.conversion import Answerer, Answering
-from fms_fsdp.data.prepare.encoding import Encoder
+from fms_fsdp.data.prepare.conversion import Answerer, Converter
 from fms_fsdp.data.prepare.preparation import prepare as prepare_shards
-from fms_fsdp.data.prepare.preparation import source_records
 from fms_fsdp.data.prepare.summary import marked
-from fms_fsdp.data.stream.delimiters import Delimiters
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World, join_world
 from speculator.commands.opening import describe_base, open_base, open_tokenizer
@@ -71,11 +67,9 @@ def _answerer(config: PrepareConfig, server: Server | None, world: World, contex
 def _show(config: PrepareConfig, count: int, tokenizer: Any, context_length: int) -> str:
     """The model is not loaded, so a remark stands where it would answer."""
     remark = [*tokenizer.encode("(the model's answer)", add_special_tokens=False), tokenizer.eos_token_id or 0]
-    encoder = Encoder(tokenizer, Delimiters.of(DataOptions(config.input), tokenizer))
-    answering = Answering(lambda prompts, _: [remark] * len(prompts), encoder, context_length, World())
-    documents, summary = preview(
-        source_records(config.input, tokenizer, config.col_name, config.regenerate), answering, count
-    )
+    options = DataOptions(config.input, col_name=config.col_name)
+    converter = Converter(options, tokenizer, lambda asked, _: [remark] * len(asked), context_length, config.regenerate)
+    documents, summary = converter.preview(count)
     if not documents:
         raise UserError(f"{config.input} has no row with anything to train on.\n{summary.notes()}")
     shown = [

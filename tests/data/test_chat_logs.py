@@ -11,7 +11,7 @@ from chat_shapes import Shape, tokenizer_with
 from data_fixtures import assistant, byte_tokenizer, marked_documents, prepared, settings, user, write_jsonl
 
 from fms_fsdp.data.prepare.preparation import prepare
-from fms_fsdp.data.read.sources import read_records
+from fms_fsdp.data.rows.records import read_records
 from fms_fsdp.errors import UserError
 
 TOKENIZER = Shape().tokenizer()
@@ -389,7 +389,7 @@ def test_a_value_of_any_kind_in_any_place_is_read_or_refused(tmp_path):
         return value
 
     rows = [damaged(row) for row in [*ONE_TURN.values(), *TOOL_USE.values()] for _ in range(100)]
-    records = list(read_records(write_jsonl(tmp_path / "all.jsonl", rows)))
-    usable = [row for row, record in zip(rows, records, strict=True) if not record.fault]
+    faults = {record.place: record.fault for record in read_records(write_jsonl(tmp_path / "all.jsonl", rows))}
+    usable = [row for row, fault in zip(rows, faults.values(), strict=True) if not fault]
     assert 0 < len(usable) < len(rows)
     assert summary_of(tmp_path, *usable).documents

@@ -38,10 +38,14 @@ class Template:
         self._tokenizer, self._kwargs = tokenizer, chat_options(tokenizer).kwargs
         self._cached_format = functools.lru_cache(256)(self._learn_format)
 
+    @functools.cached_property
+    def default(self) -> TurnFormat:
+        """For chats without tools or variables of their own."""
+        return self._format(Chat([]))
+
     @property
     def reasons(self) -> bool:
-        """Whether the model may reason before it answers."""
-        return self._format(Chat([]))[1].reasons
+        return self.default.reasons
 
     def check(self) -> None:
         """Refuses a template or variables of the user's that cannot render a question."""
@@ -59,20 +63,14 @@ class Template:
 
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens after which the model writes the next answer."""
-        renderer, _ = self._format(chat)
+        renderer = self._format(chat).renderer
         self._check_not_rendered(chat)
         text = renderer.render(renderer.repaired(chat.messages), chat.tools, cue=True)
         return self._tokenizer.encode(text, add_special_tokens=self._adds_special_tokens(chat), verbose=False)
 
-    def is_rendered(self, text: str) -> bool:
-        return self._format(Chat([]))[1].is_rendered(text)
-
-    def answers_in(self, text: str) -> Rendering:
-        return self._format(Chat([]))[1].answers_in(text)
-
     def around_question(self, system: str | None = None, tools: list[Any] | None = None) -> tuple[str, str]:
         """The prompt for a chat of one question: its text before the question, and after."""
-        renderer, _ = self._format(Chat([], tools))
+        renderer = self._format(Chat([], tools)).renderer
         messages = [{"role": "system", "content": system}, USER] if system else [USER]
         before, *after = renderer.render(renderer.repaired(messages), tools, cue=True).split(QUESTION)
         if len(after) != 1:
@@ -81,13 +79,11 @@ class Template:
 
     def around_follow_up(self) -> tuple[str, str] | None:
         """The text between an answer and the next question, and after that. None if the template rewrites answers."""
-        renderer, turns = self._format(Chat([]))
-        start, text = (
-            QUESTION.join(self.around_question()) + ANSWER,
-            renderer.probe(USER, answer(ANSWER), USER, cue=True),
-        )
+        start = QUESTION.join(self.around_question()) + ANSWER
+        text = self.default.renderer.probe(USER, answer(ANSWER), USER, cue=True)
         before, found, after = text.removeprefix(start).partition(QUESTION)
-        return (before, after) if found and text.startswith(start) and not (turns.reasons or renderer.plain) else None
+        follows = found and text.startswith(start) and not (self.reasons or self.default.renderer.plain)
+        return (before, after) if follows else None
 
     def renderings(self, chat: Chat, context_length: int = sys.maxsize) -> list[Rendering]:
         """One for the whole chat, or several where the template renders a turn differently once it is history.
@@ -95,18 +91,17 @@ class Template:
         They may end with the first turn that is found to lie past the context.
         """
         self._check_not_rendered(chat)
-        messages = self._format(chat)[0].repaired(chat.messages)
+        messages = self._format(chat).renderer.repaired(chat.messages)
         whole = self._in_stretches(chat, messages)
         return [whole] if whole else self._turn_by_turn(chat, messages, context_length)
 
     def _turn_by_turn(self, chat: Chat, messages: list[Message], context_length: int = sys.maxsize) -> list[Rendering]:
-        renderer, turns = self._format(chat)
-        renderings: list[Rendering] = []
+        turns, renderings = self._format(chat), list[Rendering]()
         # Tokens are counted only each time the characters have doubled.
         size, count_at = 0, 4 * context_length
         for turn in _trained_turns(messages):
             history = messages[:turn]
-            prompt = renderer.render(history, chat.tools, cue=True)
+            prompt = turns.renderer.render(history, chat.tools, cue=True)
             written, surplus = turns.written(history, messages[turn], chat.tools, prompt)
             spans = [(len(prompt), len(prompt) + len(written))]
             if renderings and prompt.startswith(renderings[-1].text[: renderings[-1].spans[-1][1]]):
@@ -142,26 +137,26 @@ class Template:
             spans += [(start - begin + size, stop - begin + size) for start, stop in own.spans]
             pieces.append(own.text[begin:end])
             size += len(pieces[-1])
-        text, last = "".join(pieces), self._format(chat)[0].render(messages[: trained[-1]], chat.tools, cue=True)
+        text, last = "".join(pieces), self._format(chat).renderer.render(messages[: trained[-1]], chat.tools, cue=True)
         return Rendering(text, spans, own.add_special_tokens) if text[: spans[-1][0]] == last else None
 
     def _adds_special_tokens(self, chat: Chat) -> bool:
-        return self._format(chat)[0].plain if chat.add_special_tokens is None else chat.add_special_tokens
+        return self._format(chat).renderer.plain if chat.add_special_tokens is None else chat.add_special_tokens
 
     def _check_not_rendered(self, chat: Chat) -> None:
-        if chat.bare and self.is_rendered(chat.messages[chat.opening - 1]["content"]):
+        if chat.bare and self.default.is_rendered(chat.messages[chat.opening - 1]["content"]):
             raise BadRow("has been through the chat template already, and would go through it twice")
 
     def read_reply(self, chat: Chat, reply: list[int]) -> Message:
         """The message that stands for the model's own answer in the history of later turns."""
         ended = reply and reply[-1] in {self._tokenizer.eos_token_id, *chat_options(self._tokenizer).end_tokens}
         text = self._tokenizer.decode(reply[:-1] if ended else reply, clean_up_tokenization_spaces=False)
-        return self._format(chat)[1].read(text, bool(ended)) | ({} if ended else {"cut_short": True})
+        return self._format(chat).read(text, bool(ended)) | ({} if ended else {"cut_short": True})
 
     def misfits(self, chat: Chat) -> list[str]:
         """What the template has no place for in this chat, and what becomes of it."""
-        renderer, turns = self._format(chat)
-        messages = chat.messages
+        turns, messages = self._format(chat), chat.messages
+        renderer = turns.renderer
         roles = [message["role"] for message in messages]
         callers = [message for message in messages if "tool_calls" in message]
         found = {}
@@ -195,7 +190,7 @@ class Template:
     def _reads(self, variable: str) -> bool:
         return bool(re.search(rf"\b{re.escape(variable)}\b", str(self._tokenizer.chat_template)))
 
-    def _format(self, chat: Chat) -> tuple[Renderer, TurnFormat]:
+    def _format(self, chat: Chat) -> TurnFormat:
         if reserved := RESERVED.intersection(chat.kwargs):
             raise BadRow("has chat_template_kwargs that are no variables of a template", ", ".join(reserved))
         kwargs = json.dumps(self._kwargs | chat.kwargs, default=str) if chat.kwargs else None
@@ -203,9 +198,9 @@ class Template:
         calls = isinstance(self._tokenizer.chat_template, dict) and any("tool_calls" in m for m in chat.messages)
         return self._cached_format(kwargs, bool(chat.tools) or calls, chat.raw)
 
-    def _learn_format(self, kwargs: str | None, has_tools: bool, raw: bool) -> tuple[Renderer, TurnFormat]:
+    def _learn_format(self, kwargs: str | None, has_tools: bool, raw: bool) -> TurnFormat:
         renderer = Renderer(self._tokenizer, json.loads(kwargs) if kwargs else self._kwargs, has_tools, raw)
-        return renderer, TurnFormat(renderer, self._tokenizer)
+        return TurnFormat(renderer, self._tokenizer)
 
 
 def _trained_turns(messages: list[Message]) -> list[int]:

@@ -46,7 +46,7 @@ class Ending:
 
 class TurnFormat:
     def __init__(self, renderer: Renderer, tokenizer: Any):
-        self._renderer, self._bos = renderer, tokenizer.bos_token or ""
+        self.renderer, self._bos = renderer, tokenizer.bos_token or ""
         ids = chat_options(tokenizer).end_tokens
         ends = {tokenizer.eos_token, *(tokenizer.convert_ids_to_tokens(end) for end in ids if end < len(tokenizer))}
         self._end_token = _any_of(ends)
@@ -89,7 +89,7 @@ class TurnFormat:
 
     def written(self, history: list[Message], message: Message, tools: Any, prompt: str) -> tuple[str, str]:
         """What the model writes after the prompt, and what the template would add to end the chat there."""
-        if "tool_calls" in message and not self._renderer.shows_calls:
+        if "tool_calls" in message and not self.renderer.shows_calls:
             message = calls_as_text(message)
         elif "tool_calls" in message and not self.shows_text_with_calls:
             message = message | {"content": ""}
@@ -124,7 +124,7 @@ class TurnFormat:
 
     def answers_in(self, text: str) -> Rendering:
         """A rendered chat with its answers marked, and with the BOS token that the template would give it."""
-        bos = self._bos if self._renderer.probe(USER, cue=True).startswith(self._bos) else ""
+        bos = self._bos if self.renderer.probe(USER, cue=True).startswith(self._bos) else ""
         text, header = bos + self._unopened(text), self._signs[1]
         # An answer ends at an end token, or with the text if no other turn follows.
         stop = f"{self._end_token.pattern}|{_any_of([self._ending.stop]).pattern}"
@@ -137,11 +137,11 @@ class TurnFormat:
     @functools.cached_property
     def _signs(self) -> tuple[tuple[str, ...], str]:
         """The first marks that a chat can have, and the text between a question and its answer in any turn."""
-        probe = self._renderer.probe
+        probe = self.renderer.probe
         chats = probe(USER, cue=True), probe({"role": "system", "content": SYSTEM}, USER, cue=True)
         openings = (self._unopened(re.split(f"{SYSTEM}|{QUESTION}", chat)[0]) for chat in chats)
         earlier = probe(USER, answer(ANSWER), USER, cue=True).partition(QUESTION)[2]
-        starts = tuple(_marks(opening)[0] for opening in openings if opening and not self._renderer.plain)
+        starts = tuple(_marks(opening)[0] for opening in openings if opening and not self.renderer.plain)
         return starts, self.cue[: _shared_length(self.cue, earlier)]
 
     def _unopened(self, text: str) -> str:
@@ -161,19 +161,19 @@ class TurnFormat:
     def _rendered(self, history: list[Message], message: Message, tools: Any, prompt: str, ending: Ending) -> str:
         message, inline = self._with_reasoning_apart(message, prompt)
         reasoning, content = message.get("reasoning_content", ""), message["content"]
-        text = self._renderer.render([*history, message], tools)
+        text = self.renderer.render([*history, message], tools)
         if text.startswith(prompt) and not inline and reasoning.strip() in text[len(prompt) :]:
             return self._ended(text[len(prompt) :], ending, message)
 
         # The template lays out the history or the start of a turn in another way once the turn is finished, or it drops
         # the reasoning. So the turn is found after a mark in the history, and with marks in place of its own texts.
         history = [*history[:-1], history[-1] | {"content": QUESTION}]
-        cue = self._renderer.render(history, tools, cue=True).rpartition(QUESTION)[2]
+        cue = self.renderer.render(history, tools, cue=True).rpartition(QUESTION)[2]
         marked = {name: value for name, value in message.items() if name != "reasoning_content"}
         marked["content"] = content and ANSWER
 
         def after_cue(turn: Message) -> str:
-            text = self._renderer.render([*history, *self._renderer.repaired([turn])], tools)
+            text = self.renderer.render([*history, *self.renderer.repaired([turn])], tools)
             return self._ended(_beyond(cue, text.rpartition(QUESTION)[2]), ending, turn)
 
         written = after_cue(marked)
@@ -222,16 +222,16 @@ class TurnFormat:
 
     def _sample(self, message: Message) -> str:
         """What the model writes for a message after one question."""
-        finished = self._renderer.probe(USER, message).rpartition(QUESTION)[2]
+        finished = self.renderer.probe(USER, message).rpartition(QUESTION)[2]
         return self._ended(
             _beyond(self.cue, finished), self._call_ending if "tool_calls" in message else self._ending, message
         )
 
     def _find_ending(self, chat: list[Message], mark: str, following: Message) -> Ending:
-        before, _, last = self._renderer.probe(*chat).rpartition(QUESTION)[2].partition(mark)
-        earlier = self._renderer.probe(*chat, following, cue=True).partition(mark)[2].partition(RESULT)[0]
+        before, _, last = self.renderer.probe(*chat).rpartition(QUESTION)[2].partition(mark)
+        earlier = self.renderer.probe(*chat, following, cue=True).partition(mark)[2].partition(RESULT)[0]
         if stop := self._end_token.search(last):
-            trailer = _shared_end(last, self._renderer.probe(USER))
+            trailer = _shared_end(last, self.renderer.probe(USER))
             to_stop = last[len(last) - len(trailer) : stop.end()].strip()
             if to_stop != stop[0] and to_stop not in earlier:
                 return Ending(stop[0], missing=stop[0], trailer=trailer)
@@ -267,7 +267,7 @@ class TurnFormat:
 
     def _reasoning_tags(self) -> tuple[str, str] | None:
         """A pair that the template leaves empty to switch thinking off, cuts out of history, or opens in its cue."""
-        renderer = self._renderer
+        renderer = self.renderer
         if empty := _EMPTY_PAIR.search(renderer.probe(USER, cue=True, enable_thinking=False)):
             return empty[1], empty[3]
         for tag in dict.fromkeys(found[0] for found in _CLOSING_TAG.finditer(renderer.source)):

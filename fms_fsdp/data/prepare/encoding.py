@@ -2,14 +2,11 @@
 
 import bisect
 import functools
-import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.rows.examples import Ids, Rendering
@@ -18,46 +15,43 @@ from fms_fsdp.data.stream.shards import Document
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, delimiters: Delimiters):
-        self.tokenizer, self.template, self._delimiters = tokenizer, Template(tokenizer), delimiters
+    def __init__(self, tokenizer: Any, delimiters: Delimiters, context_length: int):
+        self.tokenizer, self.delimiters, self._context_length = tokenizer, delimiters, context_length
+        self._bos = tokenizer.bos_token_id
         self._prompt_end = functools.lru_cache(256)(lambda text: self._encode([text], False)["input_ids"][0][-2:])
 
     def ids(self, example: Ids) -> Document:
         if example.mask is None:
-            return {"tokens": self._delimiters.apply(example.tokens).astype(np.int32)}
+            return {"tokens": self.delimiters.apply(example.tokens).astype(np.int32)}
         return {"tokens": example.tokens.astype(np.int32), "mask": example.mask}
 
-    def texts(self, texts: Sequence[str]) -> list[Document]:
-        documents, bos = [], self.tokenizer.bos_token_id
-        for ids in self._encode(texts, add_special_tokens=True)["input_ids"] if texts else ():
+    def encode(self, renderings: Sequence[Rendering]) -> list[list[Document]]:
+        """The documents of each: one, unless a prompt has other tokens once an answer follows it."""
+        documents: list[list[Document]] = [[] for _ in renderings]
+        for special in {rendering.add_special_tokens for rendering in renderings}:
+            alike = [(r, own) for r, own in zip(renderings, documents) if r.add_special_tokens == special]
+            batch = self._encode([rendering.text for rendering, _ in alike], special)
+            for number, ((rendering, own), ids) in enumerate(zip(alike, batch["input_ids"])):
+                own += self._documents(rendering, ids, batch.encodings and batch.encodings[number])
+        return documents
+
+    def _documents(self, rendering: Rendering, ids: list[int], encoding: Any) -> list[Document]:
+        if not rendering.spans:
             # Text saved with its BOS token written out gets a second from the tokenizer.
-            documents.append(self.ids(Ids(np.array(ids[1:] if ids[:2] == [bos, bos] else ids))))
-        return documents
-
-    def chats(self, renderings: Sequence[Rendering], context_length: int = sys.maxsize) -> list[list[Document]]:
-        """The documents of each rendering: one, unless a prompt has other tokens once an answer follows it."""
-        documents: list[list[Document]] = []
-        for add_special_tokens, group in itertools.groupby(renderings, lambda rendering: rendering.add_special_tokens):
-            alike = list(group)
-            batch = self._encode([rendering.text for rendering in alike], add_special_tokens)
-            for number, (rendering, ids) in enumerate(zip(alike, batch["input_ids"])):
-                mask = self._mask(rendering, ids, batch.encodings[number]) if batch.encodings else None
-                whole: dict[str, Any] = {"tokens": np.array(ids, np.int32), "mask": mask}
-                documents.append(self._turn_by_turn(rendering, context_length) if mask is None else [whole])
-        return documents
-
-    def _mask(self, rendering: Rendering, ids: list[int], encoding: Any) -> Any:
-        """None if the tokens before an answer are not those of its prompt alone, as when white space meets at both."""
+            return [self.ids(Ids(np.array(ids[1:] if ids[:2] == [self._bos] * 2 else ids)))]
+        if encoding is None:  # of a tokenizer that gives no offsets
+            return self._turn_by_turn(rendering)
         mask = np.zeros(len(ids), bool)
         for start, stop in rendering.spans:
             trained = _overlapping(encoding, start, stop)
             near = encoding.token_to_chars(max(trained.start - 4, 0)) or (0, 0)
+            # The tokens before an answer may not be those of its prompt alone, as when white space meets at both.
             if self._prompt_end(rendering.text[near[0] : start]) != ids[max(trained.start - 2, 0) : trained.start]:
-                return None
+                return self._turn_by_turn(rendering)
             mask[trained] = True
-        return mask
+        return [{"tokens": np.array(ids, np.int32), "mask": mask}]
 
-    def _turn_by_turn(self, rendering: Rendering, context_length: int) -> list[Document]:
+    def _turn_by_turn(self, rendering: Rendering) -> list[Document]:
         documents: list[Document] = []
         for start, stop in rendering.spans:
             texts = [rendering.text[:start], rendering.text[:stop]]
@@ -65,14 +59,12 @@ class Encoder:
             joins = both[: len(prompt)] == prompt
             reply = both[len(prompt) :] if joins else encode_continuation(self.tokenizer, rendering.text[start:stop])
             add_turn(documents, prompt, reply)
-            if len(prompt) >= context_length:
+            if len(prompt) >= self._context_length:
                 break
         return documents
 
-    def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> Any:
-        return self.tokenizer(
-            list(texts), add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
-        )
+    def _encode(self, texts: list[str], special: bool) -> Any:
+        return self.tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)
 
 
 def check_embedded(tokens: np.ndarray | list[int], tokenizer: Any) -> None:
@@ -97,10 +89,9 @@ def add_turn(documents: list[Document], prompt: list[int], reply: list[int]) -> 
 
 def encode_continuation(tokenizer: Any, text: str) -> list[int]:
     """The tokens of text that follows other tokens. Alone, it would get the space that some put before a first word."""
-    for anchor in "\n", "0", "":
-        before, both = (
-            tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in (anchor, anchor + text)
-        )
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    for lead in "\n", "0", "":
+        before, both = encode(lead), encode(lead + text)
         if both[: len(before)] == before:
             break
     return both[len(before) :]

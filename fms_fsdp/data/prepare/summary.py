@@ -1,10 +1,10 @@
 """What preparing made of a source, as the user reads it."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic import BaseModel, Field
 
 from fms_fsdp.data.read.bad_rows import Skips
 from fms_fsdp.data.stream.shards import Document
@@ -14,8 +14,7 @@ _SHOWN_STRETCHES = 6
 _MOST_NAMES = 100
 
 
-@dataclass
-class Summary:
+class Summary(BaseModel, extra="forbid"):
     documents: int = 0
     tokens: int = 0
     trained_tokens: int = 0
@@ -29,33 +28,28 @@ class Summary:
     untrained: int = 0
     text_files: int = 0
     other_splits: int = 0
-    misfits: dict[str, int] = field(default_factory=dict)  # chats, by what the template has no place for
-    unread: dict[str, int] = field(default_factory=dict)  # chats, by the name of a field that is not understood
-    skips: Skips = field(default_factory=Skips)
+    misfits: dict[str, int] = Field(default_factory=dict)  # chats, by what the template has no place for
+    unread: dict[str, int] = Field(default_factory=dict)  # chats, by the name of a field that is not understood
+    skips: Skips = Field(default_factory=Skips)
     sample: str = ""
     reused: bool = False
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Summary":
-        return cls(**{**stored, "skips": Skips(**stored["skips"])})
-
-    def add(self, other: "Summary") -> None:
-        for name in (count.name for count in dataclasses.fields(self) if count.type is int):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        tally(self.misfits, other.misfits)
-        tally(self.unread, other.unread)
-        self.skips.add(other.skips)
-        self.sample = self.sample or other.sample
+    def add(self, *others: "Summary") -> None:
+        for other in others:
+            for name, count in other:
+                if type(count) is int:
+                    setattr(self, name, getattr(self, name) + count)
+            tally(self.misfits, other.misfits)
+            tally(self.unread, other.unread)
+            self.skips.add(other.skips)
+            self.sample = self.sample or other.sample
 
     def __str__(self) -> str:
-        lines = [
+        return (
             f"{'Already prepared:' if self.reused else 'Prepared'} {self.documents:,} documents of {self.tokens:,} "
-            f"tokens, {self.trained_tokens / max(self.tokens, 1):.1%} of them under the loss mask.",
-            self.notes(),
-            "A sample, with its trained spans in ⟦ ⟧:",
-            self.sample,
-        ]
-        return "\n".join(filter(None, lines))
+            f"tokens, {self.trained_tokens / max(self.tokens, 1):.1%} of them under the loss mask.\n{self.notes()}\n"
+            f"A sample, with its trained spans in ⟦ ⟧:\n{self.sample}"
+        )
 
     def notes(self) -> str:
         """All that was changed, left out or skipped."""
@@ -99,6 +93,6 @@ def marked(document: Document, tokenizer: Any, whole: bool = False) -> str:
         if len(text) > _SHOWN_CHARACTERS and not whole:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
         stretches.append(f"⟦{text}⟧" if trained else text)
-    if whole:
-        return "".join(stretches)
-    return "".join(stretches[:_SHOWN_STRETCHES]) + " …" * (len(stretches) > _SHOWN_STRETCHES + 1)
+    if len(stretches) > _SHOWN_STRETCHES + 1 and not whole:
+        stretches[_SHOWN_STRETCHES:] = [" …"]
+    return "".join(stretches)

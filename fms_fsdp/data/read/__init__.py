@@ -1,1 +1,1 @@
-"""Finding files, and a reader for each format."""
+"""Finding files, and a reader for each format. Nothing here knows what a column means."""

@@ -9,33 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.read.files import format_of
+from fms_fsdp.data.read.json import parse_json
 from fms_fsdp.data.read.text import Rows
-from fms_fsdp.data.rows.values import parse_json
 from fms_fsdp.data.stream.shards import is_arrow_file, token_column
 
 _ROWS_AT_ONCE = 256
 
 
-def parquet_rows(path: Path, col_name: str | None) -> Rows:
-    with pq.ParquetFile(path) as file:
-        if token_column(file.schema_arrow, col_name):
-            yield from _batches((file.read_row_group(group) for group in range(file.num_row_groups)), col_name)
-        else:
-            yield from _batches(file.iter_batches(_ROWS_AT_ONCE), col_name)
-
-
 def arrow_rows(path: Path, col_name: str | None) -> Rows:
-    with pa.OSFile(str(path)) as file:
-        if is_arrow_file(path):
-            reader = pa.ipc.open_file(file)
-            yield from _batches(map(reader.get_batch, range(reader.num_record_batches)), col_name)
-        else:
-            yield from _batches(pa.ipc.open_stream(file), col_name)
-
-
-def _batches(batches: Iterator[Any], col_name: str | None) -> Rows:
     numbers = itertools.count(1)
-    for batch in batches:
+    for batch in _batches(path, col_name):
         batch.validate(full=True)
         if column := token_column(batch.schema, col_name):
             # With a token in each row, the batch is the document.
@@ -52,6 +36,19 @@ def _batches(batches: Iterator[Any], col_name: str | None) -> Rows:
                 except BadRow as fault:
                     row = fault
                 yield f"row {next(numbers)}", row
+
+
+def _batches(path: Path, col_name: str | None) -> Iterator[Any]:
+    with pa.OSFile(str(path)) as file:
+        if format_of(path) == ".parquet":
+            table = pq.ParquetFile(file)
+            groups = map(table.read_row_group, range(table.num_row_groups))
+            yield from groups if token_column(table.schema_arrow, col_name) else table.iter_batches(_ROWS_AT_ONCE)
+        elif is_arrow_file(path):
+            reader = pa.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pa.ipc.open_stream(file)
 
 
 def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:

@@ -1,6 +1,7 @@
-"""Counting the rows that were skipped, and deciding when they are too many."""
+"""Rows that cannot be used: counting them, and deciding when they are too many."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from fms_fsdp.errors import UserError
 
@@ -11,7 +12,7 @@ NAMED_ROWS = 5
 
 
 class BadRow(Exception):
-    """A row that cannot be used. The reason completes "the row ...", and rows are counted by it."""
+    """The reason completes "the row ...", and rows are counted by it."""
 
     def __init__(self, reason: str, detail: object = ""):
         super().__init__(f"{reason} ({str(detail)[:300]})" if detail else reason)
@@ -28,8 +29,11 @@ class Skips:
     def total(self) -> int:
         return sum(self.counts.values())
 
-    def skip(self, where: str, fault: BadRow) -> None:
-        self.add(Skips(0, {fault.reason: 1}, {fault.reason: [where + str(fault).removeprefix(fault.reason)]}))
+    def count(self, path: Path, place: str, fault: BadRow | None) -> None:
+        self.rows += 1
+        if fault:
+            where = f"{path}, {place}{str(fault).removeprefix(fault.reason)}"
+            self.add(Skips(0, {fault.reason: 1}, {fault.reason: [where]}))
 
     def add(self, other: "Skips") -> None:
         self.rows += other.rows

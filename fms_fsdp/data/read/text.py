@@ -1,7 +1,6 @@
 """Reading a text file by lines or in pieces, so that memory is bounded and a fault is named by its line."""
 
 import io
-import itertools
 import lzma
 import re
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ TEXT_PIECE = 1 << 18
 NOT_UTF8 = "holds a NUL or bytes that are not UTF-8: save the file as UTF-8"
 # Bytes that are not UTF-8 arrive as surrogates, and UTF-16 as NULs, so that they spoil one row and not the file.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
-
+_UNDECODED_LINE = re.compile(f"(^(?=.*{_UNDECODED.pattern}).*\n?)", re.MULTILINE)
 # Around what was copied from a chat or a README.
 CODE_FENCE = re.compile(r"```\w*\s*")
 
@@ -67,10 +66,9 @@ def running_text(path: Path, column: str) -> Rows:
     line = 1
     with open_text(path) as file:
         while piece := file.read(TEXT_PIECE) + file.readline(TEXT_PIECE):
-            for bad, lines in itertools.groupby(io.StringIO(piece), undecoded) if undecoded(piece) else [(0, [piece])]:
-                for text in lines if bad else ["".join(lines)]:
-                    yield f"line {line}", BadRow(NOT_UTF8) if bad else {column: text}
-                    line += text.count("\n")
+            for text in filter(None, _UNDECODED_LINE.split(piece) if undecoded(piece) else [piece]):
+                yield f"line {line}", BadRow(NOT_UTF8) if undecoded(text) else {column: text}
+                line += text.count("\n")
 
 
 def pieces(text: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Recognising a row by the names of its columns."""
 
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fms_fsdp.data.read.bad_rows import BadRow
-from fms_fsdp.data.rows import logs as chat_logs
+from fms_fsdp.data.rows import logs
 from fms_fsdp.data.rows.examples import Chat, Example, Ids, Message, Text, answer
 from fms_fsdp.data.rows.messages import has_speaker, read_messages, read_tools, read_transcript
 from fms_fsdp.data.rows.values import (
@@ -17,8 +18,8 @@ from fms_fsdp.data.rows.values import (
     as_list,
     as_text,
     first,
-    holds_something,
     is_false,
+    is_set,
     plain_name,
     unquoted,
 )
@@ -28,6 +29,7 @@ IDS = TOKEN_COLUMNS
 CHATS = ("messages", "conversations", "conversation", "turns")
 PROMPTS = ("instruction", "prompt", "question", "query", "problem", "instructions", "prompts", "questions")
 TEXTS = ("text", "content", "document")
+DATA = IDS + CHATS + PROMPTS + TEXTS
 INPUTS = ("input", "inputs", "context")
 _ANSWER = ("output", "completion", "answer", "response", "solution", "target")
 ANSWERS = _ANSWER + tuple(f"{name}s" for name in _ANSWER)
@@ -35,10 +37,15 @@ CHOSEN = ("chosen", "chosen_response", "preferred_output", "preferred_completion
 MASKS = ("mask", "loss_mask", "assistant_masks", "completion_mask")
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-_BESIDE_A_CHAT = frozenset(SYSTEMS + TOOLS + chat_logs.TEMPLATE_FIELDS + ("history", "kto_tag"))
-KNOWN = _BESIDE_A_CHAT | {*IDS, *CHATS, *PROMPTS, *TEXTS, *INPUTS, *ANSWERS, *CHOSEN, "request", "choices", "category"}
+LISTS = frozenset(CHATS + IDS + MASKS + ("attention_mask", "labels", "tools", "instances"))
+_BESIDE_A_CHAT = frozenset(SYSTEMS + TOOLS + logs.TEMPLATE_FIELDS + ("history", "kto_tag"))
+KNOWN = _BESIDE_A_CHAT | {*DATA, *INPUTS, *ANSWERS, *CHOSEN, "request", "choices", "category"}
 # Each turn is rendered with its history, so the work grows with the square of this.
 MOST_MESSAGES = 1000
+# A chat is tokenized whole, at 200 bytes for each character. This is about half a million tokens.
+LONGEST_CHAT = 1 << 21
+# Templates walk a tool's schema and a call's arguments by recursion.
+DEEPEST_CHAT = 64
 _IGNORED_LABEL = -100
 
 
@@ -47,12 +54,25 @@ def named_columns(col_name: str | None) -> list[str]:
     return [plain_name(name) for name in (col_name or "").split(",") if name.strip()]
 
 
+def is_message(value: Any) -> bool:
+    """Whether a value is one message of a chat, and not a row that happens to have a role."""
+    return has_speaker(value) and not any(plain_name(name) in PROMPTS + CHATS for name in value)
+
+
 def read_examples(row: Any, col_name: str | None = None, text_is_prompt: bool = False) -> list[Example]:
     """The examples in a row: none if it is empty, and several if it has `instances` or several logged answers."""
+    if isinstance(row, BadRow):
+        raise row
+    if isinstance(row, int | float):
+        raise BadRow("is a bare number")
+    if isinstance(row, list) and len(row) > 1 and any(isinstance(cell, str) for cell in row):
+        raise BadRow("is a list of cells without column names: write an object, with several prompts under `turns`")
+    if is_message(row) and not col_name:
+        raise BadRow("is a single message: list each chat's under `messages`, or choose a column with --col_name")
     if not isinstance(row, dict):
-        # A list of bare strings is a prompt list; a bare list is a chat or token ids.
-        row, col_name = {"prompt" if isinstance(row, str) else "value": row}, None
-    fields = {name: cell for name, cell in as_fields(row).items() if _is_filled(name, cell)}
+        # A bare string is a prompt; a bare list is a chat or token ids.
+        return read_examples({"prompt" if isinstance(row, str) else "value": row}, None, text_is_prompt)
+    fields = filled(row)
     if not fields:
         return []
     if logged := _logged(fields, named_columns(col_name)):
@@ -76,9 +96,15 @@ def read_examples(row: Any, col_name: str | None = None, text_is_prompt: bool = 
     return [Text(as_text(value))]
 
 
-def _is_filled(name: str, cell: Any) -> bool:
+def filled(row: Any) -> dict[str, Any]:
+    return {name: cell for name, cell in as_fields(row).items() if _holds_data(name, cell)} if type(row) is dict else {}
+
+
+def _holds_data(name: str, cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(cell) and not cell.isspace()
+    if isinstance(cell, float):
+        return not math.isnan(cell)  # as pandas writes an empty cell
     # Beside the data, `tokens` and `turns` are often counts.
     return not (isinstance(cell, int) and name in IDS + CHATS)
 
@@ -97,7 +123,7 @@ def _choose(columns: tuple[str, ...], filled: frozenset[str], col_name: str | No
             return named[0], named[1]
         found = named[:1]
     else:
-        found = [name for name in names if name in filled and name in IDS + CHATS + PROMPTS + TEXTS]
+        found = [name for name in names if name in filled and name in DATA]
         # Chat data sets often repeat the first turn in a column of its own.
         if not filled.isdisjoint(CHATS) and filled.isdisjoint(ANSWERS):
             found = [name for name in found if name not in PROMPTS]
@@ -135,17 +161,17 @@ def _ids(tokens: np.ndarray, fields: dict[str, Any]) -> list[Example]:
 
 def _logged(fields: dict[str, Any], named: list[str]) -> list[Example]:
     """The chats of a row that holds a request, and perhaps its response, in columns of their own."""
-    for name in named[:1] or chat_logs.REQUESTS:
-        if name in fields and (request := chat_logs.as_request(fields[name], name)):
+    for name in named[:1] or logs.REQUESTS:
+        if name in fields and (request := logs.as_request(fields[name], name)):
             break
     else:
         if named or not _is_responses_call(fields):
-            if chat_logs.is_batch_result(fields):
+            if logs.is_batch_result(fields):
                 raise BadRow("is the result of a batch, without its request: name a folder that holds both files")
             return []
-        name, request, fields = "input", chat_logs.with_responses_api_input(fields), {}
+        name, request, fields = "input", logs.with_responses_api_input(fields), {}
     fields = {column: cell for column, cell in fields.items() if column != name} | request
-    reply = next((name for name in named[1:] or CHOSEN + chat_logs.RESPONSES if name in fields), None)
+    reply = next((name for name in named[1:] or CHOSEN + logs.RESPONSES if name in fields), None)
     if "messages" in request:
         return [*_chats(fields, "messages", reply)]
     return _exchange(fields, "prompt", reply, raw="model" in request or isinstance(fields.get(reply or ""), dict))
@@ -155,12 +181,8 @@ def _is_responses_call(fields: dict[str, Any]) -> bool:
     """Whether `input` holds messages, or the question of a call to OpenAI's Responses API. Alpaca's holds neither."""
     items = unquoted(fields.get("input"))
     if isinstance(items, list) and any(map(has_speaker, items)):
-        return not _has_data(fields.keys() - {"instructions", "input"})
+        return (fields.keys() - {"instructions", "input"}).isdisjoint(DATA + INPUTS)
     return "input" in fields and "instructions" in fields and ("model" in fields or type(fields.get("output")) is list)
-
-
-def _has_data(names: Collection[str]) -> bool:
-    return any(name in names for name in IDS + CHATS + PROMPTS + TEXTS + INPUTS)
 
 
 def _exchange(fields: dict[str, Any], main: str, reply: str | None, raw: bool = False) -> list[Example]:
@@ -176,17 +198,17 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
     fields, unread = dict(fields), set[str]()
     if len(fields) == 1:  # as in most data sets
         messages = _turns(fields[main], main, False, unread)
-        return [Chat(_answered(messages, [], None), raw=raw, unread=frozenset(unread))] if messages else []
-    for name in fields.keys() & chat_logs.NESTED:
+        return [_limited(Chat(_answered(messages, [], None), raw=raw, unread=frozenset(unread)))] if messages else []
+    for name in fields.keys() & logs.NESTED:
         fields = as_fields(unquoted(fields.pop(name))) | fields
-    chat_logs.check_supported(fields)
+    logs.check_supported(fields)
     messages = _history(fields.get("history", []), unread) + _turns(fields.pop(main), main, reply in fields, unread)
     if not messages:
         return []
-    if chat_logs.holds_choices(fields):
+    if logs.holds_choices(fields):
         reply, fields["choices"] = "choices", {"choices": fields["choices"]}
-    sglang = chat_logs.is_from_sglang(fields.get(reply or ""))
-    answers = chat_logs.read_answers(fields.pop(reply), unread) if reply in fields else [[]]
+    sglang = logs.is_from_sglang(fields.get(reply or ""))
+    answers = logs.read_answers(fields.pop(reply), unread) if reply in fields else [[]]
     chats = [_answered(messages, given, reply) for given in answers]
 
     if is_false(fields.get("kto_tag")) or (reply == "completion" and str(fields.get("label")).lower() == "false"):
@@ -196,13 +218,31 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
     if opening and chats[0][0]["role"] == "system" and chats[0][0]["content"] != opening[0]["content"]:
         unread.add("system")  # the chat's own comes first, as in LLaMA-Factory
     chats = [chat if chat[0]["role"] == "system" else opening + chat for chat in chats]
-    tools, kwargs = read_tools(first(fields, *TOOLS) or [], sglang), chat_logs.template_kwargs(fields, sglang)
+    tools, kwargs = read_tools(first(fields, *TOOLS) or [], sglang), logs.template_kwargs(fields, sglang)
     if sglang:
-        tools = chat_logs.chosen_tools(tools, fields.pop("tool_choice", None))
+        tools = logs.chosen_tools(tools, fields.pop("tool_choice", None))
     special = not is_false(fields.pop("add_special_tokens")) if "add_special_tokens" in fields else None
-    others = fields.keys() - _BESIDE_A_CHAT - chat_logs.HARMLESS
-    unread |= {name for name in others if holds_something(fields[name])}
-    return [Chat(chat, tools or None, kwargs, raw, special, frozenset(unread)) for chat in chats]
+    others = fields.keys() - _BESIDE_A_CHAT - logs.HARMLESS
+    unread |= {name for name in others if is_set(fields[name])}
+    return [_limited(Chat(chat, tools or None, kwargs, raw, special, frozenset(unread))) for chat in chats]
+
+
+def _limited(chat: Chat) -> Chat:
+    if _characters([*chat.messages, chat.tools, chat.kwargs], DEEPEST_CHAT) > LONGEST_CHAT:
+        raise BadRow(f"is a chat of over {LONGEST_CHAT:,} characters")
+    return chat
+
+
+def _characters(nest: list[Any] | dict[str, Any], depth: int) -> int:
+    if depth < 0:
+        raise BadRow("is nested too deeply", f"over {DEEPEST_CHAT} levels")
+    size = len(nest)
+    for value in [*nest, *nest.values()] if isinstance(nest, dict) else nest:
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, list | dict):
+            size += _characters(value, depth - 1)
+    return size
 
 
 def _history(value: Any, unread: set[str]) -> list[Message]:

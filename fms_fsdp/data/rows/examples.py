@@ -59,7 +59,7 @@ class Chat:
 
 @dataclass(frozen=True, slots=True)
 class Rendering:
-    """A chat as text, and the ranges of its characters that are trained on."""
+    """A chat as text, and the ranges of its characters that are trained on. Running text has none."""
 
     text: str
     spans: list[tuple[int, int]]

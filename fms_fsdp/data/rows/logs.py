@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.read.json import parse_json
 from fms_fsdp.data.rows.examples import Message, answer
 from fms_fsdp.data.rows.messages import has_speaker, read_messages, read_transcript
-from fms_fsdp.data.rows.streamed import whole_response
 from fms_fsdp.data.rows.values import as_fields, as_list, as_text, first, is_false, plain_name, unquoted
 
 REQUESTS = ("request", "request_body", "requestbody", "body", "params", "proxy_server_request", "modelinput", "input")
@@ -33,8 +33,11 @@ HARMLESS = frozenset(
     stream_reasoning prompt_logprobs return_token_ids thinking_token_budget""".split()  # noqa: SIM905
 )
 _RESULT_FIELDS = {"id", "custom_id", "response", "result", "error"}
-_DEEPEST_BODY = 4
+_DEEPEST = 4
 _CUT_SHORT = ("length", "max_tokens", "stop_sequence", "content_filter", "model_context_window_exceeded", "incomplete")
+_EVENTS = re.compile(r"\s*(event: ?[\w.]+\s+)?data: ?\{")
+_DATA = re.compile(r"^data: ?(\{.*)", re.MULTILINE)
+_GROWING = ("content", "text", "thinking", "reasoning", "reasoning_content", "arguments", "partial_json")
 
 
 def as_request(value: Any, name: str) -> dict[str, Any] | None:
@@ -138,11 +141,11 @@ def chosen_tools(tools: list[Any], choice: Any) -> list[Any]:
 
 def read_answers(value: Any, unread: set[str], depth: int = 0) -> list[list[Message]]:
     """The messages of each answer in a text, a message, a list of messages, or a response of any API."""
-    if depth > _DEEPEST_BODY:
+    if depth > _DEEPEST:
         raise BadRow("is nested too deeply")
     if isinstance(value, str) and _is_structured(parsed := unquoted(value)):
         value = parsed
-    value = whole_response(value)
+    value = _whole_response(value)
     if isinstance(value, list):
         if not all(isinstance(item, dict) for item in value):
             raise BadRow("has a list of texts where one answer belongs")
@@ -195,3 +198,60 @@ def _ended(response: dict[str, Any], said: Any, unread: set[str]) -> list[Messag
     if messages and (reason in _CUT_SHORT or (reason == "stop" and isinstance(response.get("stop_reason"), str))):
         messages[-1]["cut_short"] = True
     return messages
+
+
+def _whole_response(value: Any) -> Any:
+    """The response that server-sent events or a list of chunks add up to. Any other value as it is."""
+    if isinstance(value, str) and _EVENTS.match(value):
+        value = list(map(parse_json, _DATA.findall(value)))
+    if not (isinstance(value, list) and value and all(isinstance(chunk, dict) for chunk in value)):
+        return value
+    if "choices" in value[0]:
+        return _chat_completion(value)
+    if value[0].get("type") == "message_start":
+        return _anthropic_message(value)
+    if value[0].get("type") == "response.created":  # the last event of OpenAI's Responses API repeats it all
+        if "response" not in value[-1]:
+            raise BadRow("logs a stream that broke off")
+        return value[-1]["response"]
+    return value
+
+
+def _chat_completion(chunks: list[dict[str, Any]]) -> dict[str, Any]:
+    choices: dict[str, dict[str, Any]] = {}
+    for chunk in chunks:
+        if "error" in chunk:
+            return chunk
+        for piece in as_list(chunk.get("choices") or []):
+            unfinished = {"finish_reason": "incomplete"}
+            _extend(choices.setdefault(str(as_fields(piece).get("index", 0)), unfinished), piece, _DEEPEST)
+    return {"choices": list(choices.values())}
+
+
+def _anthropic_message(events: list[dict[str, Any]]) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "stop_reason": "incomplete"}
+    blocks: list[dict[str, Any]] = []
+    for event in events:
+        if event.get("type") == "content_block_start":
+            blocks.append(as_fields(event.get("content_block")))
+        elif event.get("type") == "content_block_delta" and blocks:
+            _extend(blocks[-1], as_fields(event.get("delta")) | {"type": None}, 0)
+        elif event.get("type") in ("message_delta", "error"):
+            message |= as_fields(event.get("delta", event))
+    return message | {"content": [block | {"input": block.get("partial_json")} for block in blocks]}
+
+
+def _extend(whole: dict[str, Any], piece: Any, depth: int) -> None:
+    for name, value in as_fields(piece).items():
+        if name == "tool_calls" and depth > 0:
+            calls = whole.setdefault(name, [])
+            for call in as_list(value):
+                if not calls or calls[-1].get("index") != as_fields(call).get("index", object()):
+                    calls.append({})
+                _extend(calls[-1], call, depth - 1)
+        elif isinstance(value, dict) and depth > 0 and isinstance(whole.setdefault(name, {}), dict):
+            _extend(whole[name], value, depth - 1)
+        elif isinstance(value, str) and name in _GROWING:
+            whole[name] = as_text(whole.get(name, "")) + value
+        elif value != "":
+            whole[name] = value

@@ -9,31 +9,15 @@ from typing import Any
 
 from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.rows.examples import Message
-from fms_fsdp.data.rows.values import (
-    as_fields,
-    as_list,
-    as_text,
-    first,
-    holds_something,
-    is_false,
-    plain_name,
-    unquoted,
-)
+from fms_fsdp.data.rows.values import as_fields, as_list, as_text, first, is_false, is_set, plain_name, unquoted
 
 _CALLERS = ("function_call", "tool_call")
+_RESULTS = ("function_response", "tool_response", "function_call_output")
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "reasoning", *_CALLERS),
-    "tool": (
-        "tool",
-        "function",
-        "function_response",
-        "tool_response",
-        "observation",
-        "ipython",
-        "function_call_output",
-    ),
+    "tool": ("tool", "function", "observation", "ipython", *_RESULTS),
 }
 _PARTICULAR = (*_CALLERS, "reasoning", "developer")
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
@@ -61,7 +45,9 @@ def read_messages(values: list[Any], unread: set[str]) -> list[Message]:
         speaker = plain_name(first(fields, *_SPEAKER, "type"))
         for message in _read(fields, speaker, unread):
             if messages and _continues(messages[-1], message, speaker):
-                message = _joined(messages.pop(), message)
+                last = messages.pop()
+                both = last.keys() & message.keys() & {"content", "reasoning_content", "tool_calls"}
+                message = last | message | {name: last[name] + message[name] for name in both}
             messages.append(message)
     return messages
 
@@ -98,7 +84,7 @@ def _read(fields: dict[str, Any], speaker: str, unread: set[str]) -> list[Messag
     role, content = _ROLES[speaker], first(fields, *_CONTENT)
     if len(fields) == 2 and "type" not in fields and isinstance(content, str) and speaker not in _PARTICULAR:
         return [{"role": role, "content": as_text(content)}]  # as nearly all are
-    unread.update(name for name in fields.keys() - _READ - _HARMLESS if holds_something(fields[name]))
+    unread.update(name for name in fields.keys() - _READ - _HARMLESS if is_set(fields[name]))
 
     calls = [*as_list(fields.get("tool_calls", [])), *filter(None, [fields.get("function_call")])]
     if speaker in _CALLERS:
@@ -171,8 +157,3 @@ def _continues(last: Message, message: Message, speaker: str) -> bool:
     if not last["role"] == message["role"] == "assistant":
         return False
     return speaker in _CALLERS or not (last["content"] or "tool_calls" in last)
-
-
-def _joined(one: Message, other: Message) -> Message:
-    both = one.keys() & other.keys() & {"content", "reasoning_content", "tool_calls"}
-    return one | other | {name: one[name] + other[name] for name in both}

@@ -1,13 +1,13 @@
 """Checking that a cell holds the kind of value that its column promises."""
 
 import functools
-import json
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.read.json import parse_json
 
 _LONGEST_NAME = 1000
 
@@ -35,7 +35,7 @@ def first(fields: dict[str, Any], *names: str) -> Any:
     return None
 
 
-def holds_something(value: Any) -> bool:
+def is_set(value: Any) -> bool:
     """Logs spell out many fields that nobody set."""
     return not (value is False or (isinstance(value, str | list | dict) and value in ("", "auto", [], {})))
 
@@ -57,15 +57,6 @@ def as_text(value: Any) -> str:
     return text
 
 
-def parse_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise BadRow("is not valid JSON", error) from None
-    except RecursionError:
-        raise BadRow("is nested too deeply") from None
-
-
 def unquoted(value: Any) -> Any:
     """The object or list that a text holds as JSON, as tables and gateways store them. Any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
@@ -83,10 +74,8 @@ def as_list(value: Any) -> list[Any]:
 
 
 def as_integers(value: Any) -> np.ndarray:
-    try:
+    with suppress(ValueError):
         array = value if isinstance(value, np.ndarray) else np.array(as_list(value))
-    except ValueError:
-        raise BadRow("has token ids that are not a flat list of integers") from None
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iub"):
-        raise BadRow("has token ids that are not a flat list of integers")
-    return array.astype(np.int64)
+        if array.ndim == 1 and (array.dtype.kind in "iub" or not len(array)):
+            return array.astype(np.int64)
+    raise BadRow("has token ids that are not a flat list of integers")

@@ -23,10 +23,13 @@ from data_fixtures import (
     write_jsonl,
 )
 
-from fms_fsdp.data.prepare.preparation import prepare, source_records
+from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.prepare.conversion import Converter
+from fms_fsdp.data.prepare.preparation import prepare
 from fms_fsdp.data.prompts import Prompt, read_prompts
-from fms_fsdp.data.read.sources import DEEPEST_CHAT, LONGEST_CHAT, read_records
 from fms_fsdp.data.read.text import TEXT_PIECE
+from fms_fsdp.data.rows.columns import DEEPEST_CHAT, LONGEST_CHAT
+from fms_fsdp.data.rows.records import read_records
 from fms_fsdp.errors import UserError
 
 PAIRS = [("Où est le café, svp?", 'Près du "lac"; là.'), ("Two\nlines", "7")]
@@ -172,7 +175,7 @@ def test_files_that_are_easily_misread(tmp_path, name):
 )
 def test_a_table_that_has_another_reading_says_so_once(tmp_path, caplog, name, content, texts, doubt):
     (tmp_path / name).write_text(content)
-    assert [record.examples[0].text for record in read_records(tmp_path / name)] == texts
+    assert [record.example.text for record in read_records(tmp_path / name)] == texts
     assert len(caplog.messages) == 1 and f"{name}, {doubt}" in caplog.text
 
 
@@ -186,15 +189,19 @@ def test_a_byte_that_is_not_utf8_costs_its_own_line_only(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"".join([*lines[:9000], b"caf\xe9\n", *lines[9001:]]))
     records = list(read_records(tmp_path / "a.txt"))
     assert [record.place for record in records if record.fault] == ["line 9001"]
-    kept = "".join(example.text for record in records for example in record.examples)
+    kept = "".join(record.example.text for record in records if record.example)
     assert kept.encode() == b"".join(lines[:9000] + lines[9001:])
+
+
+def texts_to_tokenize(path):
+    return (record.example.text for record in Converter(DataOptions(str(path)), TOKENIZER, None).records([path]))
 
 
 def test_a_huge_text_reaches_the_tokenizer_in_the_pieces_of_a_text_file(tmp_path):
     text = "word " * 150_000 + "a line\n" * 100_000
     (tmp_path / "a.txt").write_text(text)
     paths = tmp_path / "a.txt", write_jsonl(tmp_path / "a.jsonl", [{"text": text}])
-    of_file, of_row = ([r.examples[0].text for r in source_records(str(p), TOKENIZER, None, False)] for p in paths)
+    of_file, of_row = map(list, map(texts_to_tokenize, paths))
     assert of_row == of_file and "".join(of_row) == text and max(map(len, of_row)) == 2 * TEXT_PIECE
 
 
@@ -208,7 +215,7 @@ HUGE = "ab, c; " * 600_000
 def test_reading_a_huge_line_takes_a_few_times_its_size(tmp_path, name, template):
     (tmp_path / name).write_text(template % HUGE)
     tracemalloc.start()
-    sizes = [len(record.examples[0].text) for record in source_records(str(tmp_path / name), TOKENIZER, None, False)]
+    sizes = list(map(len, texts_to_tokenize(tmp_path / name)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(sizes) == len(HUGE) and max(sizes) == 2 * TEXT_PIECE
@@ -376,7 +383,8 @@ def test_rows_of_any_make_are_read_or_skipped(tmp_path):
     rows = [{rng.choice(words): value(4) for _ in range(rng.randint(1, 3))} for _ in range(5000)]
     rows += [{"messages": [user("q"), value(3), value(3)]} for _ in range(2000)]
     records = list(read_records(write_jsonl(tmp_path / "a.jsonl", rows)))
-    assert len(records) == len(rows) and 500 < sum(bool(record.examples) for record in records) < len(rows)
+    assert len({record.place for record in records}) == len(rows)
+    assert 500 < len({record.place for record in records if record.example}) < len(rows)
 
 
 def test_a_category_is_the_same_however_its_accent_is_stored(tmp_path):

@@ -15,7 +15,7 @@ from data_fixtures import TOKENIZER, marked_documents, settings
 
 from fms_fsdp.data.prepare.preparation import prepare
 from fms_fsdp.data.prompts import read_prompts
-from fms_fsdp.data.read.sources import source_files
+from fms_fsdp.data.read.files import source_files
 from fms_fsdp.errors import UserError
 
 datasets = pytest.importorskip("datasets")
