@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. Each folder in stored/ is a model, a finished run and a stopped one."""
+"""What earlier releases stored still opens. Each folder in stored/ is a model and runs of it."""
 
 import json
 import shutil
@@ -12,9 +12,16 @@ from speculator.cli import main
 from speculator.decoding import frozen_drafter
 
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name, autouse=True)
-def stored(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    return lambda version: monkeypatch.chdir(
+        shutil.copytree(Path(__file__).parent / "stored" / version, tmp_path / "a")
+    )
+
+
+@pytest.fixture
+def v1(stored):
+    stored("v1")
 
 
 @pytest.fixture
@@ -33,7 +40,7 @@ def losses(path):
     return [json.loads(line)["loss"] for line in Path(path).read_text().splitlines()]
 
 
-def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(rows_as_they_were, capsys):
+def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(v1, rows_as_they_were, capsys):
     expected = losses("run/metrics.jsonl")
     shutil.rmtree("run/speculator")
     main(["train", "--config=run/config.yaml", "--evaluate=false"])
@@ -41,13 +48,13 @@ def test_the_config_shards_and_checkpoint_resume_to_the_same_losses(rows_as_they
     assert losses("run/metrics.jsonl") == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_run_that_was_stopped_by_a_signal_finishes_as_it_would_have(rows_as_they_were):
+def test_a_run_that_was_stopped_by_a_signal_finishes_as_it_would_have(v1, rows_as_they_were):
     main(["train", "--config=stopped/config.yaml", "--num_steps=none", "--stage2_start_step=none"])
     assert losses("stopped/metrics.jsonl") == pytest.approx(losses("stopped_metrics_at_the_end.jsonl"), abs=1e-3)
     assert Path("stopped/speculator/model.safetensors").exists() and not list(Path("stopped").glob("*.kept"))
 
 
-def test_a_finished_run_is_known_as_such_and_can_be_extended(capsys):
+def test_a_finished_run_is_known_as_such_and_can_be_extended(v1, capsys):
     before, command = losses("run/metrics.jsonl"), ["train", "--config=run/config.yaml", "--evaluate=false"]
     shutil.rmtree("run/checkpoints")
     main(command)
@@ -57,7 +64,7 @@ def test_a_finished_run_is_known_as_such_and_can_be_extended(capsys):
     assert after[:40] == before and len(after) == 44 and after[40] < before[0]
 
 
-def test_the_speculator_drafts_as_it_did(monkeypatch):
+def test_the_speculator_drafts_as_it_did(v1, monkeypatch):
     monkeypatch.setattr(frozen_drafter, "can_pack", lambda device: False)  # packing rounds the stored weights
     expected = json.loads(Path("run/evaluation.json").read_text())
     decoder = speculator.load("run/speculator", base_dtype="fp32", device="cpu")
@@ -66,3 +73,16 @@ def test_the_speculator_drafts_as_it_did(monkeypatch):
     )
     assert result["chain_acceptance_length"] == pytest.approx(expected["chain_acceptance_length"])
     assert result["chain_acceptance_length"] > 1
+
+
+@pytest.mark.parametrize("flags", [["--config=stopped/config.yaml"], ["--ckpt_save_path=stopped", "--evaluate=false"]])
+def test_a_stopped_run_on_chats_computes_its_states_again_once_and_finishes(flags, stored, capsys):
+    stored("v2")
+    before, command = losses("stopped/metrics.jsonl"), ["train", *flags, "--device=cpu"]
+    main(command)
+    said = capsys.readouterr().err
+    assert "Resuming from stopped/checkpoints/step_3_ckp" in said and said.count("computed again") == 1
+    after = losses("stopped/metrics.jsonl")
+    assert after[:3] == before and len(after) == 8 and Path("stopped/speculator/model.safetensors").exists()
+    main([*command, "--num_steps=9"])
+    assert "computed again" not in capsys.readouterr().err and len(losses("stopped/metrics.jsonl")) == 9
