@@ -5,13 +5,16 @@ import logging
 import os
 import sys
 import time
-import warnings
-from types import TracebackType
-from typing import Self
+from contextlib import AbstractContextManager
 
 from tqdm import tqdm
 
 LINE_SECONDS = 20
+# transformers' warnings, by logger, of what we check and report ourselves: missing weights, and texts past the context.
+NOISE = {
+    "transformers.modeling_utils": "LOAD REPORT",
+    "transformers.tokenization_utils_base": "Token indices sequence length",
+}
 log = logging.getLogger(__name__)
 
 
@@ -20,24 +23,27 @@ class _AboveTheBar(logging.Handler):
         tqdm.write(self.format(record), file=sys.stderr)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    return NOISE[record.name] not in str(record.msg)
+
+
 def take_terminal(*packages: str) -> None:
-    """Show these packages' messages, from the first rank only, and hush the libraries. Call before importing them."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    """Show these packages' messages, from the first rank only. Call this before importing the libraries."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # we explain a download that fails
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if not sys.warnoptions:
-        warnings.simplefilter("ignore")
+    for name in NOISE:
+        logging.getLogger(name).addFilter(_is_news)
     for package in packages:
         logger = logging.getLogger(package)
         logger.handlers = [_AboveTheBar()]
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
-class Progress:
+class Progress(AbstractContextManager):
     """How far a long job is, and how long it has left."""
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
@@ -56,8 +62,5 @@ class Progress:
             log.info("%s: %s of %s %s, %s left. %s", self.title, f"{done:,}", f"{self.total:,}", self.unit, left, note)
             self.last_line = moment
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self.bar.close()
