@@ -16,7 +16,6 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.isolation import Turns, torch_defaults
 from fms_fsdp.mesh import World, join_world
 from fms_fsdp.options import parse, read_values
-from fms_fsdp.signals import Stopped
 from speculator.commands.opening import open_base, open_speculator
 from speculator.commands.train import train as run_training
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
@@ -30,7 +29,6 @@ from speculator.settings.train import PRESETS, TrainConfig
 from speculator.settings.unused import without_unused
 from speculator.training.plan.resume import with_forgotten
 
-__all__ = ["Decoder", "Stopped", "UserError", "capture", "custom_generate", "load", "train"]
 PathLike = str | os.PathLike[str]
 
 
@@ -89,7 +87,7 @@ def capture(
     raw: bool = False,
     **settings: Any,
 ) -> dict[str, list[Tensor]]:
-    """Each module's output for each prompt. What `edit(name, output)` returns replaces that output in the pass."""
+    """Each module's output for each prompt. What `edit(name, output)` returns takes that output's place."""
     config = _alone(parse(ModelSettings, {"model_path": model_path, **settings}))
     with join_world(config.device) as world:
         base = open_base(config, world)

@@ -19,31 +19,11 @@ from fms_fsdp.errors import UserError, suggest
 from fms_fsdp.options import explain, read_values, sections
 from fms_fsdp.terminal import take_terminal
 from speculator.settings.commands import (
-    BenchConfig,
-    CaptureConfig,
-    EvaluateConfig,
-    ExportConfig,
-    GenerateConfig,
-    PlanConfig,
-    PrepareConfig,
-    ReportConfig,
-    VllmConfig,
+    COMMANDS,
 )
-from speculator.settings.train import PRESETS, TrainConfig
+from speculator.settings.train import PRESETS
 from speculator.settings.unused import without_unused
 
-COMMANDS: dict[str, Any] = {
-    "train": TrainConfig,
-    "evaluate": EvaluateConfig,
-    "generate": GenerateConfig,
-    "export": ExportConfig,
-    "bench": BenchConfig,
-    "prepare": PrepareConfig,
-    "capture": CaptureConfig,
-    "plan": PlanConfig,
-    "report": ReportConfig,
-    "vllm": VllmConfig,
-}
 # sysexits.h's "try again": the run stopped on request with a checkpoint, and is not finished.
 STOPPED = 75
 QUIET_SECONDS = 3
@@ -74,13 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 def usage(name: str) -> str:
     if name not in COMMANDS:
-        lines = [
-            f"  {command:10}{str(inspect.getdoc(kind)).split('. ')[0].rstrip('.')}."
-            for command, kind in COMMANDS.items()
-        ]
-        return "\n".join(
-            ["Usage: speculator COMMAND --flag=value ...", "", *lines, "", "COMMAND --help explains its flags."]
-        )
+        listed = "\n".join(f"  {command:10}{_first_sentence(kind)}" for command, kind in COMMANDS.items())
+        return f"Usage: speculator COMMAND --flag=value ...\n\n{listed}\n\nCOMMAND --help explains its flags."
     lines = [f"Usage: speculator {name} [--config=FILE.yaml] --flag=value ...", "", str(inspect.getdoc(COMMANDS[name]))]
     lines.append("Flags win over the settings in the --config file.")
     for heading, settings in sections(COMMANDS[name]).items():
@@ -88,6 +63,10 @@ def usage(name: str) -> str:
         for setting in settings:
             lines += [f"  --{setting.name}", textwrap.indent(textwrap.fill(explain(setting), 94), " " * 6)]
     return "\n".join(lines)
+
+
+def _first_sentence(kind: Any) -> str:
+    return re.split(r"(?<=\.)\s", kind.__doc__)[0]
 
 
 def read_flags(arguments: list[str], positional: str | None = None) -> dict[str, Any]:
@@ -132,9 +111,7 @@ def _run(name: str, values: dict[str, Any], arguments: list[str]) -> None:
             print(stop, file=sys.stderr)
         sys.exit(STOPPED)
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and not any(
-            s in str(error) for s in ("out of memory", "allocate memory")
-        ):
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
             raise
         raise UserError(
             "There is too little memory. Lower --batch_size, --seq_length, --generation_batch_size or "

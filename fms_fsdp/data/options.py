@@ -13,7 +13,7 @@ token = partial(option, None, low=0, may_be_empty=True)
 class DataOptions:
     data_path: str = changeable(
         None,
-        "Arrow shards, or text, chat or prompts in any form that `prepare` reads. Unset: the model writes a corpus.",
+        "Arrow shards, or text, chat or prompts in any form that `prepare` reads. Unset: the model generates its own.",
         section="Data",
     )
     datasets: tuple[str, ...] = option((), "Folders under --data_path to mix. Unset: all of it is one data set.")

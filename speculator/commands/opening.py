@@ -1,12 +1,14 @@
-"""From a command's settings to a loaded base model, and the speculator that goes with it."""
+"""From a command's settings to a loaded base model, the speculator that goes with it, and a server of it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from transformers import GenerationConfig
 
+from fms_fsdp.backends import backend_of
 from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.load import load_base, load_description
 from fms_fsdp.base.loading.options import BaseOptions
@@ -22,10 +24,15 @@ from speculator.drafters.mtp.checkpoint import find_head
 from speculator.drafters.mtp.head import MTP
 from speculator.drafters.stored import Speculator
 from speculator.export.targets import warn_if_unservable
-from speculator.settings.commands import DecodeSettings
-from speculator.settings.model import ModelSettings
+from speculator.server.completions import Server
+from speculator.server.connection import Connection
+from speculator.server.extraction import ExtractingServerRunner
+from speculator.server.server_runner import TextServerRunner
+from speculator.settings.commands import DecodeSettings, PrepareConfig
+from speculator.settings.model import ModelSettings, ServerSettings
 from speculator.settings.train import TrainConfig
 from speculator.storage.locate import base_name_of, check_fit, find_ours, find_speculator, shipped_speculator
+from speculator.training.traces.runner import LocalRunner, Runner
 
 Settings = TypeVar("Settings", bound=ModelSettings)
 Base = TypeVar("Base", bound=BaseDescription)
@@ -74,8 +81,10 @@ def _opened(load: Callable[[BaseOptions, World], Base], config: ModelSettings, w
 
 def for_decoding(config: Settings, world: World) -> Settings:
     """In bfloat16 a tree rounds differently from one token, which changes the text at near-ties. A CPU is spared that
-    for nothing: a pass over a few tokens takes the time to read the weights, and those stay in 16 bits."""
-    return replace(config, base_dtype=config.base_dtype or "fp32") if world.device.type == "cpu" else config
+    for nothing: a forward pass over a few tokens takes the time to read the weights, and those stay in 16 bits."""
+    return (
+        config if backend_of(world.device).has_own_memory else replace(config, base_dtype=config.base_dtype or "fp32")
+    )
 
 
 def open_speculator(config: DecodeSettings, world: World) -> tuple[BaseModel, Speculator]:
@@ -123,3 +132,38 @@ def _with_chat_of(speculator: Speculator | None, config: Settings) -> Settings:
 def decodes(base: BaseModel) -> bool:
     """One rank decodes, unless the model is spread over them all."""
     return base.layout.world.leader or base.layout.lockstep
+
+
+@contextmanager
+def open_server(config: TrainConfig | PrepareConfig) -> Iterator[Server | None]:
+    """The server that --server names, if any, once it has answered. No weights are needed for this."""
+    if not config.server:
+        if given := [name for name, default in vars(ServerSettings()).items() if getattr(config, name) != default]:
+            raise UserError(f"--{given[0]} needs the URL of a server. Give --server too.")
+        yield None
+        return
+    with closing(Connection(config.server, config.server_timeout)) as connection:
+        name = config.base_name()
+        model_config = load_config(name, config.trust_remote_code)
+        server = Server(connection, name, model_config, open_tokenizer(config), config.server_model)
+        if config.server_layers and not server.extracts:
+            raise UserError(
+                f"--server_layers is given, but the server at {connection.url} extracts no hidden states. Leave it "
+                "out, or start the server with the command that `speculator vllm` prints."
+            )
+        yield server
+
+
+def choose_runner(
+    config: TrainConfig | PrepareConfig,
+    server: Server | None,
+    load: Callable[[], BaseModel],
+    world: World,
+    base: BaseDescription | None = None,
+) -> Runner:
+    """`load` brings the model into this process, and is called only if that is needed. Hidden states need `base`."""
+    if server is None:
+        return LocalRunner(load)
+    if server.extracts and base:
+        return ExtractingServerRunner(server, config, world, base)
+    return TextServerRunner(server, config.server_concurrency, world, base, LocalRunner(load))

@@ -14,8 +14,7 @@ from fms_fsdp.data.prepare.preparation import prepare as prepare_shards
 from fms_fsdp.data.prepare.summary import marked
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World, join_world
-from speculator.commands.opening import describe_base, open_base, open_tokenizer
-from speculator.commands.runners import choose_runner, open_server
+from speculator.commands.opening import choose_runner, describe_base, open_base, open_server, open_tokenizer
 from speculator.server.completions import Server
 from speculator.settings.commands import PrepareConfig
 from speculator.training.corpus.answerer import answerer

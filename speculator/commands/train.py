@@ -14,10 +14,15 @@ from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.folders import keep_if_changed
 from fms_fsdp.mesh import DTYPES, World, join_world
 from fms_fsdp.trackers import check_tracker
-from speculator.commands.opening import check_base, describe_base, for_decoding, open_base, open_tokenizer
-from speculator.commands.runners import choose_runner, open_server
-from speculator.decoding.decoder import Sampling, decode, tokens_of
-from speculator.decoding.drafting import Strategy
+from speculator.commands.opening import (
+    check_base,
+    choose_runner,
+    describe_base,
+    for_decoding,
+    open_base,
+    open_server,
+    open_tokenizer,
+)
 from speculator.drafters import family_of
 from speculator.drafters.stored import read_speculator
 from speculator.evaluation.closing import evaluate_run
@@ -31,7 +36,7 @@ from speculator.training.plan.drafter_flags import for_engine
 from speculator.training.plan.memory_check import check_memory, needs_blocks
 from speculator.training.plan.run_plan import Plan
 from speculator.training.run import train_speculator
-from speculator.training.traces.runner import Runner
+from speculator.training.traces.runner import LocalRunner, Runner
 
 log = logging.getLogger(__name__)
 SMOKE_PROMPTS = {"chat": "Give me three tips for making a good chicken soup.", "code": "def bubble_sort(items):\n"}
@@ -59,7 +64,7 @@ def train(config: TrainConfig) -> RunFolder:
         runner = choose_runner(config, server, load, world, base)
         if config.smoke_test not in (None, "none"):
             if extracting:
-                _smoke_test(base, str(config.smoke_test), partial(_served_answer, runner))
+                _smoke_test(base, str(config.smoke_test), runner)
             else:
                 load()
         speculator = train_speculator(base, runner, world, plan, folder)
@@ -95,20 +100,13 @@ def _load_model(config: TrainConfig, base: BaseDescription, world: World) -> Bas
     model = open_base(config, world)
     model.share_weights(base)
     if config.smoke_test != "none":
-        _smoke_test(model, config.smoke_test or "chat", partial(_decoded_answer, model))
+        _smoke_test(model, config.smoke_test or "chat", LocalRunner(lambda: model))
     return model
 
 
-def _smoke_test(base: BaseDescription, kind: str, answer_to: Callable[[list[int]], list[int]]) -> None:
+def _smoke_test(base: BaseDescription, kind: str, runner: Runner) -> None:
     prompt = Prompt.from_text(SMOKE_PROMPTS[kind]).tokens(base.tokenizer, raw=kind == "code")
-    answer = base.tokenizer.decode(answer_to(prompt), skip_special_tokens=True)
+    turn = Turn(prompt, min(SMOKE_TOKENS, base.context_length - len(prompt)), temperature=0)
+    trace = runner.generate([Request([turn], [0])], (), top_k=1)
+    answer = base.tokenizer.decode(trace.tokens[trace.mask].tolist(), skip_special_tokens=True)
     log.info("Smoke test: %s\n%s\n", SMOKE_PROMPTS[kind], answer)
-
-
-def _decoded_answer(model: BaseModel, prompt: list[int]) -> list[int]:
-    return tokens_of(decode(model, Strategy(), prompt, Sampling(SMOKE_TOKENS)))
-
-
-def _served_answer(runner: Runner, prompt: list[int]) -> list[int]:
-    trace = runner.generate([Request([Turn(prompt, SMOKE_TOKENS, temperature=0)], [0])], (), top_k=1)
-    return trace.tokens[trace.mask].tolist()

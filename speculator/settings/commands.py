@@ -1,6 +1,7 @@
 """The settings of the commands other than `train`. Each class's docstring is its command's help."""
 
 from dataclasses import MISSING, dataclass
+from typing import Any
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.options import option
@@ -150,3 +151,17 @@ class VllmConfig(TrainConfig):
     hidden_states_path: str = option(
         MISSING, "A folder that the server and the trainer both see, such as /dev/shm/states.", section="vLLM"
     )
+
+
+COMMANDS: dict[str, Any] = {
+    "train": TrainConfig,
+    "evaluate": EvaluateConfig,
+    "generate": GenerateConfig,
+    "export": ExportConfig,
+    "bench": BenchConfig,
+    "prepare": PrepareConfig,
+    "capture": CaptureConfig,
+    "plan": PlanConfig,
+    "report": ReportConfig,
+    "vllm": VllmConfig,
+}

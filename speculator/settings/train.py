@@ -25,22 +25,22 @@ extensible = partial(option, None, resume="extension")
 class DataSettings(DataOptions):
     regenerate: bool = option(False, "Replace the answers in the data by the base model's own.", of_text=True)
     answer_length: int = option(
-        None, "Most tokens in a generated answer. Unset: 12 times more if the model reasons first.", low=4, of_text=True
+        None, "Most tokens in a generated answer. Unset: by device, 12 times that if it reasons.", low=4, of_text=True
     )
     answer_temperature: float | None = option(
-        None, "The temperature that you serve at. Unset: 0 and 0.7, or 0.6 with --regenerate.", low=0, of_text=True
+        None, "Temperature of answers. Unset: 0 and 0.7, or 0.6 with --regenerate.", low=0, of_text=True
     )
     corpus_tokens: int | None = extensible(
-        "Size of the corpus that the model writes when there is no data.", low=1, of_text=True
+        "Tokens that the model generates when there is no --data_path.", low=1, of_text=True
     )
     corpus_int8: bool | None = option(
         None,
-        "On a CPU, write that corpus with the model in 8 bits. Unset: with --minutes, where that is quicker. "
+        "On a CPU, generate that corpus with the model in 8 bits. Unset: with --minutes, where that is quicker. "
         "False also recomputes such states in --data_path.",
         of_text=True,
     )
     replay_tokens: int | None = extensible(
-        "Tokens of --data_path whose hidden states are stored and replayed; 0 stores none.",
+        "Tokens of --data_path whose hidden states are stored for offline training; 0 is none.",
         low=0,
         of_text=True,
         fms_fsdp=0,
@@ -129,10 +129,12 @@ class TrainConfig(
     )
     seed: int = option(2023, "Seed of the weights, the data's order and all sampling.", low=0, high=2**32, of_text=True)
     seq_length: int = curing(None, "Targets in a stage 1 row. A chat's prompt comes on top.", low=1, fms_fsdp=4096)
-    batch_size: int = curing(None, "Rows in one forward pass of one rank.", low=1, fms_fsdp=2)
+    batch_size: int = curing(None, "Rows in one forward pass of one rank (the micro-batch).", low=1, fms_fsdp=2)
     global_batch_size: int = option(None, "Rows in a step. Unset: --batch_size on each starting rank.", low=1)
     stage2_share: float | None = extensible("Stage 2's share of the time or the steps; 0 leaves it out.", low=0, high=1)
-    stage2_start_step: int = extensible("The last step of stage 1.", low=0, fms_fsdp=15000)
+    stage2_start_step: int = extensible(
+        "The last step of stage 1. Stage 2 trains on fresh samples.", low=0, fms_fsdp=15000
+    )
     stage2_batch_size: int = curing(None, "Prompts that take the place of a batch in stage 2.", low=1, fms_fsdp=96)
     stage2_prompt_length: int = option(None, "Tokens in a stage 2 prompt of plain text.", low=1, fms_fsdp=64)
     stage2_seq_length: int = curing(None, "Tokens generated from each stage 2 prompt.", low=2, fms_fsdp=256)

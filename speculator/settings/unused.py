@@ -11,9 +11,22 @@ from speculator.settings.train import TrainConfig
 
 Settings = TypeVar("Settings")
 log = logging.getLogger(__name__)
-DELIMITERS = "bos_token", "eos_token", "bol_token", "eol_token", "strip_tokens"
-READING = "file_type", "col_name", "weights", *DELIMITERS
-WRITING = "corpus_tokens", "corpus_int8"
+READING = "file_type", "col_name", "weights", "bos_token", "eos_token", "bol_token", "eol_token", "strip_tokens"
+# In training, these have an effect only with the flag that they stand beside.
+ONLY_WITH = {
+    "use_dummy_dataset": ("vocab_size",),
+    "data_path": READING,
+    "ckpt_load_path": ("resuming_dataset",),
+    "evaluate": ("eval_prompts", "eval_tokens"),
+    "use_profiler": ("profiler_rank0_only",),
+    "tracker": ("tracker_dir", "tracker_project_name", "tracker_run_id"),
+}
+# And these only without it.
+NOT_WITH = {
+    "use_dummy_dataset": ("datasets", "regenerate", "corpus_tokens", "corpus_int8", *READING),
+    "data_path": ("corpus_tokens",),
+    "init_from": ("ckpt_load_path", "resuming_dataset"),
+}
 
 
 def without_unused(config: Settings) -> Settings:
@@ -48,19 +61,10 @@ def _unused(config: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _unused_in_training(config: TrainConfig) -> Iterator[tuple[str, tuple[str, ...]]]:
-    if config.use_dummy_dataset:
-        yield " with --use_dummy_dataset", ("datasets", "regenerate", *WRITING, *READING)
-    else:
-        yield " without --use_dummy_dataset", ("vocab_size",)
-        yield (" with --data_path", ("corpus_tokens",)) if config.data_path else (" without --data_path", READING)
-    if config.corpus_int8 and config.data_path:  # false still tells which stored states to replay
-        yield " with --data_path", ("corpus_int8",)
-    if config.corpus_int8 and config.server:
-        yield " with --server", ("corpus_int8",)
-    if config.init_from:
-        yield " with --init_from", ("ckpt_load_path", "resuming_dataset")
-    if not config.ckpt_load_path:
-        yield " without --ckpt_load_path", ("resuming_dataset",)
+    yield from ((f" with --{flag}", names) for flag, names in NOT_WITH.items() if getattr(config, flag))
+    yield from ((f" without --{flag}", names) for flag, names in ONLY_WITH.items() if not getattr(config, flag))
+    if config.corpus_int8 and (config.data_path or config.server):  # false still tells which stored states to replay
+        yield f" with --{'data_path' if config.data_path else 'server'}", ("corpus_int8",)
     if config.loss == "ce":
         yield " with --loss=ce", ("teacher_temperature",)
     if config.sampled_softmax and config.loss not in ("ce", "kl"):
@@ -69,9 +73,3 @@ def _unused_in_training(config: TrainConfig) -> Iterator[tuple[str, tuple[str, .
         yield " with --optimizer=adamw", ("muon_blocks",)
     if config.param_dtype not in (None, "fp32"):
         yield " with --param_dtype", ("mixed_precision",)
-    if not config.evaluate:
-        yield " with --evaluate=false", ("eval_prompts", "eval_tokens")
-    if not config.use_profiler:
-        yield " without --use_profiler", ("profiler_rank0_only",)
-    if not config.tracker:
-        yield " without --tracker", ("tracker_dir", "tracker_project_name", "tracker_run_id")

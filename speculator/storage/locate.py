@@ -124,8 +124,9 @@ def shipped_speculator(model: str, base: BaseDescription) -> Speculator:
 
 def check_fit(speculator: Speculator, base: BaseDescription) -> None:
     """A drafter for another model of the same shape is still lossless, so that is allowed."""
-    needed = ["vocab_size"] + ["hidden_size"] * bool(speculator.drafter.aux_layers)
-    needed += ["num_hidden_layers"] * any(layer >= 0 for layer in speculator.drafter.aux_layers)
+    needed = ["vocab_size", "hidden_size"] if speculator.drafter.aux_layers else ["vocab_size"]
+    if any(layer >= 0 for layer in speculator.drafter.aux_layers):
+        needed.append("num_hidden_layers")
     for name in needed:
         trained, given = getattr(speculator.base_config, name), getattr(base.config, name)
         if trained != given:

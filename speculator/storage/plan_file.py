@@ -9,10 +9,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, checksum, keep_if_changed, read_json, replace_text, write_json
 from fms_fsdp.metrics import read_metrics
-from fms_fsdp.options import parse, to_yaml
+from fms_fsdp.options import parse, read_values, to_yaml
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 
@@ -36,7 +38,7 @@ class Extension:
     replaced: dict[str, Any]  # the counts that it had finished with, of those that the extension chose anew
 
 
-@dataclass
+@pydantic.dataclasses.dataclass(config=pydantic.ConfigDict(extra="forbid"))
 class PlanRecord:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     minutes: float = 0  # the whole budget, extensions included; 0 for a run of --num_steps
@@ -66,7 +68,7 @@ def write_plan(record: PlanRecord, folder: RunFolder) -> None:
 
 def read_plan(folder: RunFolder, quiet: bool = False) -> PlanRecord:
     """A new record if the folder has none."""
-    record = _read_or_restore(folder, quiet)
+    record = _read(folder.plan, folder) or _restored(folder, quiet)
     if ASKED not in record.facts:  # An earlier release's plan, or one restored from config.yaml.
         if recipe := record.facts.pop("recipe", None):
             record.chosen["recipe"] = recipe
@@ -77,9 +79,20 @@ def read_plan(folder: RunFolder, quiet: bool = False) -> PlanRecord:
     return record
 
 
-def _read_or_restore(folder: RunFolder, quiet: bool) -> PlanRecord:
-    if record := _read(folder.plan, folder):
-        return record
+def _read(path: Path, folder: RunFolder) -> PlanRecord | None:
+    """None if it is missing or damaged."""
+    stored = _json(path)
+    recorded = stored.pop("sha256", None)
+    if recorded is None and stored.pop("format_version", None) == 1:
+        return _upgraded(stored, folder)
+    if recorded != _checksum(stored):
+        return None
+    check_version(stored, FORMAT_VERSION, path)
+    del stored["format_version"]
+    return PlanRecord(**stored)
+
+
+def _restored(folder: RunFolder, quiet: bool) -> PlanRecord:
     spare, settings = _read(folder.spare_plan, folder), saved_settings(folder)
     if spare or settings:
         source = folder.spare_plan if spare else folder.config
@@ -87,28 +100,11 @@ def _read_or_restore(folder: RunFolder, quiet: bool) -> PlanRecord:
             log.warning("%s is missing or damaged, and is restored from %s.", folder.plan, source.name)
         return spare or _with_progress(PlanRecord(minutes=settings["minutes"] or 0, chosen=_counts(settings)), folder)
     if folder.plan.exists():
-        with suppress(TypeError):
-            if (stored := _json(folder.plan)).get("format_version", 0) > FORMAT_VERSION:
-                check_version(stored, FORMAT_VERSION, folder.plan)
-        raise UserError(f"{folder.plan} is damaged, or is not ours. Restore it, or give another --ckpt_save_path.")
+        raise UserError(
+            f"{folder.plan} is damaged, or is not ours, or is of a later format version. Restore it, upgrade "
+            "speculator, or give another --ckpt_save_path."
+        )
     return PlanRecord()
-
-
-def _read(path: Path, folder: RunFolder) -> PlanRecord | None:
-    stored = _json(path)
-    recorded = stored.pop("sha256", None)
-    if recorded is None and stored.get("format_version") == 1:
-        return _upgraded(stored, folder)
-    if recorded != _checksum(stored):
-        return None
-    check_version(stored, FORMAT_VERSION, path)
-    del stored["format_version"]
-    trained, extensions = stored.pop("trained"), stored.pop("extensions")
-    return PlanRecord(
-        **stored,
-        trained=trained and Position(**trained),
-        extensions=[Extension(Position(**each["start"]), each["replaced"]) for each in extensions],
-    )
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -124,11 +120,11 @@ def _checksum(content: dict[str, Any]) -> str:
 def _upgraded(stored: dict[str, Any], folder: RunFolder) -> PlanRecord | None:
     """Version 1 had no checksum, so damage shows only as a key or a value that makes no sense."""
     try:
-        record = PlanRecord(**{key: value for key, value in stored.items() if key != "format_version"})
-        parse(TrainConfig, {**record.chosen, "model_path": "any", "minutes": stored["minutes"]})
-        record.facts = {"chat_template": "the model's own", "chat_template_kwargs": {}, **record.facts}
-    except (KeyError, TypeError, UserError):
+        record = PlanRecord(**stored)
+        read_values(TrainConfig, {**record.chosen, "minutes": record.minutes})
+    except (pydantic.ValidationError, UserError):
         return None
+    record.facts = {"chat_template": "the model's own", "chat_template_kwargs": {}, **record.facts}
     if "num_steps" in record.chosen:
         record.facts["recipe"] = "tuned"
     elif folder.config.exists():

@@ -107,7 +107,7 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
 
 def _check_same_run(plan: Plan, base: BaseDescription, start: Start) -> None:
     chat, recorded, world = chat_options(base.tokenizer), plan.record.facts.get(MODEL), plan.world
-    # Earlier releases hashed unused weight files too, and such a run's stored states bear that hash.
+    # Earlier releases hashed unused weight files too. Such a run's stored states and prepared data bear that hash.
     is_other = world.leader and recorded not in (None, base.fingerprint)
     if world.from_leader(is_other and recorded == model_fingerprint(base.name, every_file=True)):
         base.fingerprint = str(recorded)

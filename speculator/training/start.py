@@ -68,7 +68,7 @@ class Start:
         if self.existing is None and (shipped := FAMILIES[self.family].pretrained(base, self.shape)):
             return self._holding(shipped.state_dict())
         if self.existing is None:
-            # Every rank reads these, since a sharded base model needs them all in each pass.
+            # Every rank reads these, since a sharded base model needs them all in each forward pass.
             sample = sample_of(source, SAMPLES_PER_DIMENSION * base.config.hidden_size, config, world)
             torch.manual_seed(config.seed)
             drafter = self._initialized(base, corpus, sample) if world.leader else self._blank()
@@ -86,7 +86,7 @@ class Start:
 
     def _holding(self, weights: dict[str, Tensor]) -> Drafter:
         drafter = self._blank()
-        # Copies, since a CPU's products round by the alignment of their memory, and that of a mapped file is arbitrary.
+        # Copies, since a CPU's matmuls round by the alignment of their memory, and that of a mapped file is arbitrary.
         drafter.load_state_dict(
             {name: x if backend_of(x.device).has_own_memory else x.clone() for name, x in weights.items()}, assign=True
         )
@@ -138,8 +138,9 @@ def choose_start(
         start = Start(family, shape, shape.settings(), drafter, bool(config.init_from) or resized, row)
         if trained is None and given.draft_vocab_size is None and drafter.reduces_vocabulary:
             _advise_on_vocabulary(shape, config)
-    origin = (config.init_from or config.ckpt_load_path) if speculator else None
-    check_obeyed(given, start.family, start.shape, origin, resuming=trained is not None)
+    if trained is None:  # a resume compares the flags with the run's own
+        origin = (config.init_from or config.ckpt_load_path) if speculator else None
+        check_obeyed(given, start.family, start.shape, origin)
     return replace(start, settings=unused_flags(given, start.family, start.shape) | start.settings)
 
 

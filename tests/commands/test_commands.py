@@ -1,11 +1,16 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
-from tiny import save_tiny, stock_answer
+from safetensors.torch import load_file, save_file
+from tiny import SMALL_RUN, save_tiny, stock_answer
+from transformers import AutoTokenizer
 
 from speculator.cli import main
+from speculator.commands.train import SMOKE_PROMPTS, SMOKE_TOKENS
 from speculator.decoding.tree import Tree
 
 
@@ -97,3 +102,21 @@ def test_an_allocation_that_fails_gets_one_message(train, tmp_path, refusal, mon
 def test_rows_longer_than_the_context_are_shortened_to_it(train, tmp_path):
     flags = {"use_dummy_dataset": True, "num_steps": 1, "stage2_start_step": 1, "batch_size": 1}
     assert 500 < train(tmp_path, seq_length=4096, **flags)[1][0]["tokens_seen"] <= 512
+
+
+def test_a_run_is_quiet_but_hides_no_warning_of_others(tiny_folder, tmp_path):
+    model = shutil.copytree(tiny_folder, tmp_path / "model")
+    AutoTokenizer.from_pretrained(model, model_max_length=8).save_pretrained(model)
+    weights = load_file(model / "model.safetensors") | {"vision_tower.weight": torch.zeros(1)}
+    save_file(weights, model / "model.safetensors")
+    flags = SMALL_RUN | {"model_path": model, "num_steps": 2, "stage2_start_step": 1, "corpus_tokens": 100}
+    arguments = ["train", *(f"--{name}={value}" for name, value in flags.items()), "--smoke_test=chat"]
+    code = f"""import warnings, speculator.cli as cli
+cli.main({arguments})
+warnings.warn("from Python")
+import transformers
+transformers.logging.get_logger("transformers.modeling_utils").warning("from transformers")"""
+    said = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    warned = [line for line in said.splitlines() if "Warning" in line or "[transformers]" in line]
+    assert len(warned) == 2 and "from Python" in warned[0] and "from transformers" in warned[1]
+    assert stock_answer(SMOKE_PROMPTS["chat"], SMOKE_TOKENS).rstrip("\ufffd") in said

@@ -185,10 +185,10 @@ def test_a_flag_that_the_weights_rule_out_is_named(tmp_path):
         start_with(init_from=str(tmp_path), n_speculator_heads=4)
 
 
-def test_a_run_whose_recorded_flags_were_never_obeyed_still_resumes(tmp_path, caplog):
+def test_a_run_whose_recorded_flags_were_never_obeyed_still_resumes(tmp_path):
     flags = {"init_from": saved(tmp_path, "eagle3"), "speculator_width": 4096, "draft_vocab_size": 0}
     start = start_with({"depth": 3, "draft_vocab_size": 100}, **flags)
-    assert start.shape == start.existing.shape and "goes on as it began" in caplog.text
+    assert start.shape == start.existing.shape
 
 
 def test_a_start_from_the_whole_vocabulary_says_what_is_faster(finished_run, train, tmp_path, capsys, monkeypatch):

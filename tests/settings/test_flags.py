@@ -105,7 +105,7 @@ def test_any_value_of_any_flag_comes_back_from_a_config_file(command, tmp_path, 
     monkeypatch.setattr(COMMANDS[command], "__post_init__", lambda self: None, raising=False)
     typed = {}
     for _, field, kind in (flag for flag in every_flag() if flag[0] == command):
-        number = min(max(field.metadata["low"], 7), field.metadata["high"])
+        number = min(max(field.metadata.get("low", 7), 7), field.metadata.get("high", 7))
         others = {bool: not field.default, int: number, float: number / 3e5, str: "a: 'b' #é"}
         typed[field.name] = [*field.metadata["choices"]][-1] if field.metadata["choices"] else others[kind]
     config = parse(COMMANDS[command], read_flags([f"--{name}={value}" for name, value in typed.items()]))
@@ -135,6 +135,16 @@ def test_a_new_run_obeys_a_flag_and_a_finished_one_refuses_it(flag, short_run, r
     assert saved(tmp_path / "new")[flag] == CHANGE_THE_WEIGHTS[flag]
     assert "and is now" in refusal(train, shutil.copytree(run, tmp_path / "finished"), **flags)
     assert saved(tmp_path / "finished") == saved(run)
+
+
+def test_the_flags_that_change_the_algorithm_are_obeyed(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("fms_fsdp.optim.muon.BLOCK_ROWS", 8)
+    monkeypatch.setattr("speculator.training.objective.sampled_softmax.COMMON", 8)
+    monkeypatch.setattr("speculator.training.objective.sampled_softmax.OTHERS", 8)
+    flags = SHORT | {"sampled_softmax": False, "muon_blocks": False}
+    plain, _ = train(tmp_path / "plain", **flags)
+    for flag in "sampled_softmax", "muon_blocks":
+        assert not same(train(tmp_path / flag, **flags | {flag: True})[0], plain)
 
 
 def test_a_flag_with_no_effect_is_named_and_not_recorded(short_run, train, tmp_path, capsys):

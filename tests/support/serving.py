@@ -13,8 +13,7 @@ from fms_fsdp.data.stream.shards import read_shard
 from fms_fsdp.mesh import join_world
 from fms_fsdp.options import parse
 from speculator.cli import main
-from speculator.commands.opening import describe_base, open_base
-from speculator.commands.runners import choose_runner, open_server
+from speculator.commands.opening import choose_runner, describe_base, open_base, open_server
 from speculator.settings.train import TrainConfig
 
 # On top of SMALL_RUN, since the stand-in writes one token at a time.

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -16,13 +15,13 @@ from tiny import SMALL_RUN, save_tiny, tiny_model, tiny_tokenizer
 from transformers import AutoTokenizer
 
 import speculator
+from fms_fsdp.backends.plain import Plain
 from fms_fsdp.base.loading import load as loading
 from fms_fsdp.base.loading.fingerprint import model_fingerprint
 from fms_fsdp.base.loading.pretrained import load_tokenizer
 from speculator.cli import main
 from speculator.drafters.stored import Speculator
 from speculator.export.formats.transformers import add_tokenizer
-from speculator.settings.train import TrainConfig
 from speculator.storage.plan_file import ASKED, read_plan, write_plan
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan import resume
@@ -98,9 +97,13 @@ def test_a_contradiction_is_refused_with_both_values(stored, flag, values, copy_
     assert before == {path: path.read_bytes() for path in run.iterdir() if path.is_file()}
 
 
-def test_the_lists_name_settings_that_exist():
-    listed = resume.LAUNCH | resume.MAY_CHANGE | resume.SIZES | resume.CURES | resume.OF_THE_TEXT
-    assert listed <= {field.name for field in fields(TrainConfig)}
+def test_a_run_keeps_its_algorithm_on_another_kind_of_device(train, tmp_path, monkeypatch):
+    flags = BRIEF | {"recipe": "tuned", "param_dtype": "fp32", "use_dummy_dataset": True}
+    kill_at(3, monkeypatch, train, tmp_path / "moved", **flags)
+    monkeypatch.setattr(Plain, "is_compute_bound", False)
+    for run, expected in ("moved", True), ("new", False):
+        train(tmp_path / run, **flags)
+        assert saved(tmp_path / run)["sampled_softmax"] is saved(tmp_path / run)["muon_blocks"] is expected
 
 
 def test_a_launch_inherits_no_server_and_no_trust(copy_of):
@@ -127,7 +130,7 @@ def test_a_run_that_has_stored_nothing_starts_afresh(copy_of, train):
 def test_a_run_that_failed_takes_the_cure_that_its_error_names(copy_of, refusal, monkeypatch):
     run, step = copy_of("weights"), Trainer.step
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", lambda self, parts, rate: step(self, parts, 1e38))
+        patch.setattr(Trainer, "step", lambda self, parts, rate, *rest: step(self, parts, 1e38, *rest))
         assert "lower --learning_rate" in refusal(go_on, run)
     assert "--seed was" in refusal(go_on, run, "--learning_rate=0.001", "--seed=2")
     kill_at(2, monkeypatch, lambda run: go_on(run, "--learning_rate=0.001", "--param_dtype=fp32"), run)
@@ -143,7 +146,7 @@ def test_an_extension_keeps_forgotten_flags_and_refuses_others(copy_of, refusal)
     assert [saved(run)[name] for name in ("num_steps", "seed", "loss")] == [8, 1, "ce"]
 
 
-def test_a_fine_tuning_has_its_own_folder_unless_it_began_in_the_plain_one(runs, tiny_folder, tmp_path, monkeypatch):
+def test_a_fine_tuning_has_its_own_folder(runs, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags, name = (
         SMALL_RUN | BRIEF | {"init_from": runs / "finished", "use_dummy_dataset": True},
@@ -152,7 +155,7 @@ def test_a_fine_tuning_has_its_own_folder_unless_it_began_in_the_plain_one(runs,
     run = speculator.train(tiny_folder, **flags)
     assert run == Path(f"runs/{name}-from-finished")
     without_its_flags(plain := run.rename(f"runs/{name}-mlp"))
-    assert speculator.train(tiny_folder, **flags) == plain and not run.exists()
+    assert speculator.train(tiny_folder, **flags, ckpt_save_path=plain) == plain and not run.exists()
     with pytest.raises(speculator.UserError, match="--init_from was"):
         speculator.train(tiny_folder, **flags | {"init_from": runs / "weights", "ckpt_save_path": plain})
 

@@ -26,7 +26,7 @@ class BaseOptions:
     general_path: bool = per_launch(False, "Use transformers' own KV cache and masks, even where ours would serve.")
     sharding_strategy: str | None = per_launch(
         None,
-        "How it is sharded. Unset: ddp, a copy on each rank.",
+        "How the base model is sharded. Unset: ddp, a copy on each rank.",
         choices=("ddp", "fsdp", "hsdp", "tp"),
         fms_fsdp="hsdp",
     )

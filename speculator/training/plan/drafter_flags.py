@@ -54,7 +54,7 @@ def unused_flags(given: DrafterSettings, family: str, shape: Any) -> dict[str, A
     return unused
 
 
-def check_obeyed(given: DrafterSettings, family: str, shape: Any, origin: str | None, resuming: bool) -> None:
+def check_obeyed(given: DrafterSettings, family: str, shape: Any, origin: str | None) -> None:
     """`origin` is where the drafter comes from, if it is not new."""
     true, holder = {"drafter": family, **shape.settings()}, origin or f"the {family} drafter"
     faults = [
@@ -62,9 +62,7 @@ def check_obeyed(given: DrafterSettings, family: str, shape: Any, origin: str | 
         for name, value in _flags(given, shape.vocab_size).items()
         if true.get(name, value) != value
     ]
-    if faults and resuming:  # Earlier releases took such flags, and wrote them to config.yaml.
-        log.warning("%s. The run goes on as it began.", "; ".join(faults))
-    elif faults:
+    if faults:
         cure = "train a new drafter, without --init_from or --ckpt_load_path" if origin else "choose another --drafter"
         raise UserError(f"{'; '.join(faults)}. Leave that out, or {cure}.")
 
@@ -79,24 +77,20 @@ def _flags(given: DrafterSettings, vocab_size: int) -> dict[str, Any]:
 
 def for_engine(config: Config) -> Config:
     """With the best family that the engine serves for this model and these flags. Needs no weights."""
-    if not config.engine:
+    if not config.engine or config.init_from:  # which is checked once it has been read
         return config
     model_config = load_config(config.base_name(), config.trust_remote_code)
-    if config.init_from:  # which is checked once it has been read
-        return config
-    return (_fitted if config.drafter else _best)(config, config.engine, model_config)
-
-
-def _best(config: Config, engine: str, model_config: Any) -> Config:
+    if config.drafter:
+        return _fitted(config, config.engine, model_config)
     refusals = []
-    for family in families_served(engine, model_config):
+    for family in families_served(config.engine, model_config):
         try:
-            fitted = _fitted(replace(config, drafter=family), engine, model_config)
+            fitted = _fitted(replace(config, drafter=family), config.engine, model_config)
         except UserError as error:
             if family != "mtp":  # which most models lack
                 refusals.append(error)
         else:
-            log.info("For %s, the drafter is %s.", engine, family)
+            log.info("For %s, the drafter is %s.", config.engine, family)
             for refusal in refusals:
                 log.info("Another family was passed over: %s", refusal)
             return fitted

@@ -10,7 +10,7 @@ from speculator.settings.train import MINUTES, TrainConfig
 from speculator.storage.plan_file import ASKED, Extension, PlanRecord, Position, read_plan, saved_settings, write_plan
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.recipes import fill, recipe_values, with_defaults
-from speculator.training.plan.resume import OF_THE_TEXT, as_stored, bound_names, changes, kept
+from speculator.training.plan.resume import OF_THE_TEXT, RULES, as_stored, bound_names, changes, kept
 
 log = logging.getLogger(__name__)
 DATA = "the data (a hash of it and its mixture)"
@@ -99,7 +99,8 @@ class Plan:
         failed = self.world.any(self.folder.failed.exists()) and not record.finished
         bound = bound_names(given, self.has_weights, extending, failed)
         self._refuse({f"--{name}": values for name, values in changed.items() if name in bound})
-        if changed and not self.has_weights:  # our other choices may have followed from the old values
+        # Our other choices may have followed from the old values.
+        if not self.has_weights and any(RULES[name] != "freely" for name in changed):
             record.chosen = {name: value for name, value in record.chosen.items() if name in OF_THE_TEXT}
             record.settings = {}
         record.facts[ASKED] = kept(given)
