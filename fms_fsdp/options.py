@@ -155,7 +155,8 @@ def _item(text: str, setting: Field[Any]) -> Any:
     if kind is int and re.fullmatch(r"[1-9]\d{0,2}\.000", text.strip()):  # a thousands separator, in much of the world
         raise ValueError
     bounds = pydantic.Field(ge=notes.get("low"), gt=notes.get("above"), le=notes.get("high"), allow_inf_nan=False)
-    return pydantic.TypeAdapter(Annotated[kind, bounds]).validate_python(float(text))
+    number: Any = Annotated[kind, bounds]
+    return pydantic.TypeAdapter(number).validate_python(float(text))
 
 
 def _item_type(setting: Field[Any]) -> Any:

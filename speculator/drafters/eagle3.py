@@ -100,7 +100,7 @@ class Eagle3(Drafter):
             raise UserError(f"EAGLE-3 has one layer, not {layers}. Leave the count out, or use --drafter=dflash.")
         fc_norm = settings.fc_norm is not False
         return Eagle3Shape(
-            **common_shape(config, settings, config.hidden_size, HEAD_WIDTH) | {"layers": layers},
+            **common_shape(config, replace(settings, speculator_layers=layers), config.hidden_size, HEAD_WIDTH),
             **sliding_shape(settings.sliding_window, layers),
             taps=later_layers(config.num_hidden_layers),
             rope_theta=ROPE_THETA,

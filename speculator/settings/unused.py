@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from speculator.settings.commands import GenerateConfig, PromptSettings, SamplingSettings
 from speculator.settings.model import ModelSettings
 from speculator.settings.train import TrainConfig
 
-Settings = TypeVar("Settings")
 log = logging.getLogger(__name__)
 READING = "file_type", "col_name", "weights", "bos_token", "eos_token", "bol_token", "eol_token", "strip_tokens"
 # In training, these have an effect only with the flag that they stand beside.
@@ -29,7 +28,7 @@ NOT_WITH = {
 }
 
 
-def without_unused(config: Settings) -> Settings:
+def without_unused(config: Any) -> Any:
     """The settings with such flags back at their defaults, so that config.yaml records only what was in force."""
     defaults, unused = {field.name: field.default for field in fields(config)}, dict[str, Any]()
     for reason, names in _unused(config):
@@ -37,7 +36,7 @@ def without_unused(config: Settings) -> Settings:
             flags = ", ".join(f"--{name}" for name in given)
             log.warning("%s %s no effect%s.", flags, "have" if len(given) > 1 else "has", reason)
             unused |= {name: defaults[name] for name in given}
-    return replace(config, **unused)  # type: ignore[type-var]
+    return replace(config, **unused)
 
 
 def unused_names(config: Any) -> set[str]:
