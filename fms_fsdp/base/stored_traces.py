@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.prefill import read
@@ -56,10 +55,14 @@ def read_rows(base: BaseModel, rows: Sequence[Row], layers: Iterable[int]) -> Tr
 def known_states(rows: Sequence[Sequence[Piece]]) -> dict[int, Tensor]:
     """The states that the pieces hold, laid out as `pack` and `text_of` lay out their tokens."""
     parts = [[part.piece.states(part.start, part.stop) for part in stretches(row) if part.piece.states] for row in rows]
-    joined = {layer: [torch.cat([states[layer] for states in row]) for row in parts] for layer in parts[0][0]}
-    return {
-        layer: pad_sequence(each, batch_first=True) if each[1:] else each[0][None] for layer, each in joined.items()
-    }
+    return {layer: padded_rows([[states[layer] for states in row] for row in parts]) for layer in parts[0][0]}
+
+
+def padded_rows(rows: Sequence[Sequence[Tensor]]) -> Tensor:
+    """[rows, length, width], from each row's stretches of [tokens, width]."""
+    lengths, like = [sum(map(len, row)) for row in rows], rows[0][0]
+    padded = [[*row, like.new_zeros(max(lengths) - length, like.shape[1])] for row, length in zip(rows, lengths)]
+    return torch.cat([stretch for row in padded for stretch in row]).unflatten(0, (len(rows), -1))
 
 
 def write_trace(path: Path, trace: Trace, columns: dict[int, str], identity: dict[str, str]) -> None:

@@ -8,12 +8,11 @@ from itertools import islice
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.generation import Turn
 from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.base.stored_traces import text_of
+from fms_fsdp.base.stored_traces import padded_rows, text_of
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.stream.packing import Row
 from fms_fsdp.mesh import World
@@ -72,7 +71,7 @@ class ExtractingServerRunner(ServerRunner):
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
         text, lengths = text_of(rows), [len(row["tokens"]) for row in rows]
         states = self._fetch(_texts(rows), {FINAL, *layers}, _texts(islice(then, len(rows))))
-        return replace(text, states={k: pad_sequence(x.split(lengths), batch_first=True) for k, x in states.items()})
+        return replace(text, states={k: padded_rows([[row] for row in x.split(lengths)]) for k, x in states.items()})
 
     def _read_documents(self, documents: list[list[int]], layers: set[int]) -> dict[int, Tensor]:
         return self._fetch([(tuple(document), 0) for document in documents], layers)

@@ -103,7 +103,8 @@ class LoadedServer:
             path, body["prompt"] = "/v1/completions", prompt.text
         else:
             path, body["messages"] = "/v1/chat/completions", [_as_sent(message) for message in chat.messages]
-            body |= {name: x for name, x in {"tools": chat.tools, "chat_template_kwargs": chat.kwargs}.items() if x}
+            tools = [tool | {"function": _without_nulls(tool["function"])} for tool in chat.tools or ()]
+            body |= {name: x for name, x in {"tools": tools, "chat_template_kwargs": chat.kwargs}.items() if x}
         start = time.perf_counter()
         reply = await self.connection.call(path, body | self._sampling())
         seconds = time.perf_counter() - start
@@ -132,6 +133,11 @@ class LoadedServer:
             fields["top_k"] = -1
         own = {"llama.cpp": {"cache_prompt": False}, "SGLang": {"return_spec_tokens_details": True}}
         return fields | own.get(self.engine or "", {})
+
+
+def _without_nulls(function: dict[str, Any]) -> dict[str, Any]:
+    """vLLM fills those in for its template, and other servers may refuse them."""
+    return {name: value for name, value in function.items() if value is not None}
 
 
 def _as_sent(message: Message) -> dict[str, Any]:

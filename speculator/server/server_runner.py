@@ -122,7 +122,7 @@ class ServerRunner(ABC):
                     trace.states[layer] = joined.new_zeros(*shape, joined.shape[1])
                 for row, own in zip(rows, joined.split(lengths)):
                     trace.states[layer][row, : len(own)] = own
-        return trace.select(slice(None), longest)
+        return replace(trace, ends=None).select(slice(None), longest)  # now that its documents are known
 
     def generation_rate(self, rows: int, length: int, top_k: int) -> float:
         """The slower of writing the text and getting its hidden states, which overlap."""

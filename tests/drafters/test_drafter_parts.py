@@ -30,7 +30,8 @@ def test_attention_has_the_values_and_gradients_of_the_textbook(own_keys, masked
 
 @pytest.mark.parametrize("own_keys", [0, 2])
 def test_blocks_of_queries_skip_only_the_keys_that_none_of_them_sees(own_keys, monkeypatch):
-    monkeypatch.setattr("speculator.drafters.layers.attention.CPU_QUERIES", 4)
+    monkeypatch.setattr("fms_fsdp.backends.plain.Plain.attention_queries", 6)
+    monkeypatch.setattr("speculator.drafters.layers.attention.KEY_STEP", 2)
     query, shared, own = inputs = attention_inputs(own_keys)
     visible = torch.arange(11) <= torch.tensor([[0, 2, 3, 7, 9], [1, 2, 6, 0, 0]])[..., None]
     ours, expected = attend(query, shared, own if own_keys else None, visible), attend_path_by_path(*inputs, visible)

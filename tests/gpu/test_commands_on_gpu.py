@@ -107,7 +107,7 @@ def test_every_layout_on_two_gpus_gives_the_losses_of_a_cpu(space, base, shardin
     name = f"{base}-{sharding}"
     found = losses(space, name, family, 2, sharding_strategy=base, speculator_sharding=sharding, **others)
     if "data_path" in others:
-        space.train(f"{name}-cpu", init_from=started(space, family), optimizer="muon", **others)
+        space.train(f"{name}-cpu", init_from=started(space, family), drafter=family, optimizer="muon", **others)
         expected = space.metrics(f"{name}-cpu")
     else:
         expected = losses(space, f"{family}-cpu", family)

@@ -95,8 +95,8 @@ def test_an_extension_needs_no_checkpoint_and_writes_a_damaged_shard_again(runs,
 def steady_machine(monkeypatch):
     """On which a minute buys about 300 tokens and 4 steps, and passes in no time."""
     monkeypatch.setattr(LocalRunner, "generation_rate", lambda *_: 11.0)
-    monkeypatch.setattr(sizing, "seconds_for", lambda *_: 12.0)
-    monkeypatch.setattr("speculator.training.traces.training_data.seconds_for", lambda *_: 15.0)
+    monkeypatch.setattr(sizing, "_mean_seconds", lambda *_: 12.0)
+    monkeypatch.setattr("speculator.training.traces.training_data.prefill_rate", lambda *_: 512 / 15)
 
 
 def test_more_minutes_extend_a_run_once_it_is_finished(train, steady_machine, tmp_path, monkeypatch, capsys):

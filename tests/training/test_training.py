@@ -54,7 +54,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(train, tmp_pa
     kill_at(5, monkeypatch, train, tmp_path / "run")
     step = Trainer.step
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", lambda self, parts, rate: step(self, parts, 1e38))
+        patch.setattr(Trainer, "step", lambda self, parts, *_: step(self, parts, 1e38))
         assert "not finite" in refusal(train, tmp_path / "run")
     assert same(train(tmp_path / "run")[0], weights)
 

@@ -9,6 +9,7 @@ from fms_fsdp.backends.timing import Stopwatch, now
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.data.stream.shards import is_intact, read_shard
+from fms_fsdp.mesh import World
 from speculator.drafters import FAMILIES
 from speculator.settings.train import TrainConfig
 from speculator.training.loop import REPORTS_PER_VALIDATION
@@ -96,12 +97,7 @@ def step_counts(
     def step(stage: int, row: int) -> None:
         trainer.step(step_parts(sources[stage], row, config, world, Stopwatch(world.device)), 0.0)
 
-    step(1, next(rows))  # which warms it up
-    before, timed, first = now(world.device), 0, 0.0
-    while not timed or (timed < MOST_TIMED_STEPS and timed * first < plan.seconds_left * TIMED_SHARE):
-        step(1, next(rows))
-        timed += 1
-        first = max(world.gather(now(world.device) - before)) / timed
+    first = _mean_seconds(lambda: step(1, next(rows)), world, plan.seconds_left * TIMED_SHARE)
     if config.stage2_share is None and config.stage2_start_step is None:
         has_stage2 = _affords(sources[2], plan.seconds_left * share)
     before = now(world.device)
@@ -131,6 +127,16 @@ def step_counts(
     # A validation can cost several steps, so a short run reports less often.
     interval = max((stage1 + stage2) // REPORTS, math.ceil(validation / (first * OVERHEAD * REPORTS_PER_VALIDATION)), 1)
     return {"stage2_start_step": done + stage1, "num_steps": done + stage1 + stage2, "report_interval": interval}
+
+
+def _mean_seconds(action: Callable[[], None], world: World, allowed: float) -> float:
+    """On the slowest rank, after one run that warms it up."""
+    action()
+    start, runs, spent = now(world.device), 0, 0.0
+    while not runs or (runs < MOST_TIMED_STEPS and spent < allowed):
+        action()
+        runs, spent = runs + 1, max(world.gather(now(world.device) - start))
+    return spent / runs
 
 
 def _affords(stage2: TraceSource, seconds: float) -> bool:

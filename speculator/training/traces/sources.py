@@ -213,10 +213,10 @@ def step_parts(
     return parts
 
 
-def first_parts(source: TraceSource, rows: int, size: int, tokens: int, world: World) -> Iterator[Trace]:
-    """The same traces on every rank: of the first `rows` rows, `size` at a time, until they have so many `tokens`."""
-    for at in range(0, rows, size):
-        for part in source(range(at, min(at + size, rows)), Stopwatch(world.device)):
+def first_parts(source: TraceSource, rows: int, tokens: int, world: World) -> Iterator[Trace]:
+    """The same traces on every rank and at any batch size: of the first `rows` rows, until they have these `tokens`."""
+    for row in range(rows):
+        for part in source(range(row, row + 1), Stopwatch(world.device)):
             yield part.traced()
             if (tokens := tokens - len(_own_slots(part.text))) <= 0:
                 return
@@ -224,8 +224,8 @@ def first_parts(source: TraceSource, rows: int, size: int, tokens: int, world: W
 
 def sample_of(source: TraceSource, tokens: int, config: TrainConfig, world: World) -> Trace:
     """About this many tokens in one row, to fit starting weights to. Shared prefixes would swamp it, and stay out."""
-    traces = first_parts(source, -(-tokens // config.seq_length), config.batch_size, 2 * tokens, world)
-    most = tokens + config.batch_size * row_targets(config.seq_length) * TOKENS_PER_TARGET
+    traces = first_parts(source, -(-tokens // config.seq_length), 2 * tokens, world)
+    most = tokens + row_targets(config.seq_length) * TOKENS_PER_TARGET
     return Trace.joined([trace.in_one_row(_own_slots(trace)[-most:]) for trace in traces], dim=1)
 
 

@@ -104,7 +104,7 @@ class TrainingData:
         if rows and source.runner:
             source.runner.start()
         start = time.perf_counter()
-        traces = list(first_parts(source, rows, 1, HELD_OUT_TOKENS, self.world))
+        traces = list(first_parts(source, rows, HELD_OUT_TOKENS, self.world))
         if self.plan.config.num_steps is None:
             self.plan.spend(time.perf_counter() - start)
         return traces
