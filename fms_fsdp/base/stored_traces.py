@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from fms_fsdp.base.models.interface import BaseModel
@@ -87,8 +88,9 @@ def write_trace(path: Path, trace: Trace, columns: dict[int, str], identity: dic
         names[span.own] = prefix_name(
             len(span.slots), digest([token_hash(tokens[span.slots].numpy()), columns, identity])
         )
-        if not is_intact(file := path.with_name(names[span.own])):
-            write(file, [span])
+        with FileLock(path.with_name(".prefixes.lock")):  # several ranks may have the same one
+            if not is_intact(file := path.with_name(names[span.own])):
+                write(file, [span])
     write(path, [span for span in trace.spans() if mask[span.own.start : span.own.stop].any()])
 
 
