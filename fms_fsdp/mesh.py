@@ -55,7 +55,10 @@ class World:
         return values
 
     def from_leader(self, value: T) -> T:
-        return self.gather(value)[0]
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.control)
+        return values[0]
 
     def barrier(self) -> None:
         if self.size > 1:

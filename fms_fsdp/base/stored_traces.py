@@ -1,8 +1,7 @@
 """Traces from rows of the stream, and traces stored as shards so that training can replay them."""
 
 import logging
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,8 @@ from fms_fsdp.base.prefill import read
 from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace
 from fms_fsdp.data.stream.packing import Piece, Row, stretches
 from fms_fsdp.data.stream.prefixes import token_hash
-from fms_fsdp.data.stream.shards import Document, digest, is_intact, prefix_name, read_shard, write_shard
+from fms_fsdp.data.stream.shards import Document, digest, is_intact, prefix_name, write_shard
 from fms_fsdp.errors import UserError
-from fms_fsdp.folders import remove_partials
-from fms_fsdp.mesh import World
 
 log = logging.getLogger(__name__)
 
@@ -103,49 +100,3 @@ def _bits(states: Tensor) -> Tensor:
             "fp32. Otherwise its weights are damaged."
         )
     return states.view(torch.int16)
-
-
-def store_traces(
-    folder: Path,
-    make: Callable[[int], Trace],
-    columns: dict[int, str],
-    identity: dict[str, str],
-    world: World,
-    tokens: int,
-    shards: int = sys.maxsize,
-) -> Iterator[int]:
-    """Store `make(0)`, `make(1)`, ... until they hold `tokens` or are `shards`, yielding the count after each round.
-
-    The ranks share the work, and intact shards already there are kept: a server need not write the same text twice.
-    The result is the same for any number of ranks.
-    """
-    remove_partials(folder)  # no rank writes before all have gathered
-    # A shard with no training target still counts for something, or such data would never end the loop.
-    least, stored, number = max(tokens // 1000, 1), 0, 0
-    while stored < tokens and number < shards:
-        path = folder / f"shard_{number + world.rank:06d}.arrow"
-        own = _tokens_in(path)
-        sizes = world.gather(own)
-        if None in sizes and stored + sum(size or least for size in sizes[: sizes.index(None)]) < tokens:
-            trace = make(number + world.rank)  # on all ranks, since the model may be sharded over them
-            if own is None:
-                write_trace(path, trace, columns, identity)
-                own = sum(len(document["tokens"]) for document in read_shard(path))
-            sizes = world.gather(own)
-        for rank, size in enumerate(sizes):
-            if stored < tokens:
-                stored += size or least
-            elif rank == world.rank:
-                path.unlink(missing_ok=True)
-        number += world.size
-        yield stored
-    world.barrier()
-
-
-def _tokens_in(path: Path) -> int | None:
-    """None for a shard that has to be written."""
-    if is_intact(path):
-        return sum(len(document["tokens"]) for document in read_shard(path))
-    if path.exists():
-        log.warning("%s is damaged, and is written again.", path)
-    return None

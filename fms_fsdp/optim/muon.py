@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fms_fsdp.optim.sharded_tensors import laid_like, whole
+from fms_fsdp.optim.weights import laid_like, whole
 
 MOMENTUM = 0.9
 # Odd quintics that, applied in turn, take most of (0, 1] to near one: the first steps of Polar Express

@@ -11,7 +11,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import DTYPES, World
 from fms_fsdp.optim.muon import Muon, muon_parameters
 from fms_fsdp.optim.options import ReplicaOptions
-from fms_fsdp.optim.sharded_tensors import laid_like, whole
+from fms_fsdp.optim.weights import laid_like, whole
 
 MODEL, OPTIMIZER, SCALER = "model.", "optimizer.", "scaler."
 WEIGHT_DECAY = 0.1

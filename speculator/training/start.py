@@ -16,7 +16,7 @@ from fms_fsdp.checkpoint.format import Checkpoint, newest_first
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.optim.broadcast import broadcast_weights
+from fms_fsdp.optim.weights import broadcast_weights
 from speculator.drafters import FAMILIES, family_of
 from speculator.drafters.draft_vocabulary import commonest_tokens, weights_for_vocabulary
 from speculator.drafters.eagle3 import eagle3_layers

@@ -69,6 +69,9 @@ class OneRank(World):
     def gather(self, value):
         return [value] * self.size
 
+    def from_leader(self, value):
+        return value
+
     def sum(self, values):
         return values.detach().cpu() * self.size
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.data.stream.index import Part, answer_starts
 from fms_fsdp.data.stream.order import Mixture, keyed, permute
@@ -38,7 +39,7 @@ class Stream:
         self._parts = [corpus.part(dataset, held_out) for dataset in range(len(corpus.weights))]
         weights = [weight if len(part) else 0 for weight, part in zip(self._weights(), self._parts)]
         self._mixture = Mixture(weights)
-        self._rows = [-(-self._size(part) // self._body) for part in self._parts]
+        self._rows = [ceil_div(self._size(part), self._body) for part in self._parts]
         self.rows_in_all = sum(rows for rows, weight in zip(self._rows, weights) if weight)
         # The mixture's epoch ends where the first of its data sets starts over.
         self.rows_per_epoch = bisect.bisect(range(1, sum(self._rows) + 1), False, key=self._repeats) * any(weights)
@@ -158,7 +159,7 @@ class DummyStream:
 
     def __init__(self, vocab_size: int, length: int, seed: int):
         self._vocab_size, self._length, self._seed = vocab_size, length, seed
-        self.rows_per_epoch = -(-vocab_size // length)
+        self.rows_per_epoch = ceil_div(vocab_size, length)
 
     def row(self, i: int) -> list[Piece]:
         return [Piece(self._count(i, self._length), np.ones(self._length, bool))]

@@ -1,4 +1,4 @@
-"""Having the base model write its own training corpus."""
+"""Having the base model generate its own training corpus."""
 
 import logging
 from contextlib import suppress
@@ -59,7 +59,9 @@ class CorpusWriter:
             sizes.append(int((trace.documents == 0).sum()))
             return trace
 
-        self.store.fill("Writing the corpus", folder, write_shard, layers, tokens, in_8_bits=bool(config.corpus_int8))
+        self.store.fill(
+            "Generating the corpus", folder, write_shard, layers, tokens, in_8_bits=bool(config.corpus_int8)
+        )
         if sizes:
             runner.generate([], (), TOP_K)  # a server drops what it had started in vain
 

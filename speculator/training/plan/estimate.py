@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.backends.x86.linear import BYTES_IN_A_WEIGHT
@@ -47,7 +48,7 @@ CORPUS_TOKENS_PER_TARGET = 1.5
 # What generation keeps for a token, states aside.
 TOKEN_BYTES = 64
 LIBRARIES, BASE, DRAFTER = "libraries", "base model", "drafter and optimizer"
-CORPUS, ANSWERS, CHECKPOINT = "while writing the corpus", "while answering prompts", "while gathering a checkpoint"
+CORPUS, ANSWERS, CHECKPOINT = "while generating the corpus", "while answering prompts", "while gathering a checkpoint"
 STAGES = {1: "in a step of stage 1", 2: "in a step of stage 2"}
 
 
@@ -86,7 +87,7 @@ class Estimate:
         self.shards = config.shards(world.size, world.ranks_per_node)
 
         rows = min(config.batch_size, config.global_batch_size // world.size)
-        self.parts = -(-config.global_batch_size // world.size // rows)
+        self.parts = ceil_div(config.global_batch_size // world.size, rows)
         generated = config.stage2_seq_length
         self.stages = {
             1: Work(rows, config.seq_length + self.drafter.shape.depth + 1),

@@ -3,12 +3,11 @@
 import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 from fms_fsdp.backends.timing import Stopwatch, now
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.stream.corpus import Corpus
-from fms_fsdp.data.stream.shards import is_intact, read_shard
+from fms_fsdp.data.stream.shards import is_intact, tokens_in
 from fms_fsdp.mesh import World
 from speculator.drafters import FAMILIES
 from speculator.settings.train import TrainConfig
@@ -43,8 +42,8 @@ def corpus_tokens(plan: Plan, rate: Callable[[], float], length: int) -> int:
         tokens -= min(plan.config.generation_batch_size * length, tokens / 2) / 2
     else:
         tokens = _stage1_tokens(plan.config) / EPOCHS
-    written = _tokens_in(plan.folder.corpus) if plan.record.extensions else 0
-    return written + max(int(tokens), 4 * length)
+    shards = plan.folder.corpus.glob("shard_*.arrow") if plan.record.extensions else ()
+    return sum(map(tokens_in, filter(is_intact, shards))) + max(int(tokens), 4 * length)
 
 
 def shard_rows(plan: Plan, shard: int, length: int) -> int:
@@ -73,11 +72,6 @@ def _corpus_share(plan: Plan) -> float:
 
 def _stage1_tokens(config: TrainConfig) -> int:
     return min(config.stage2_start_step or 0, config.num_steps or 0) * config.global_batch_size * config.seq_length
-
-
-def _tokens_in(folder: Path) -> int:
-    shards = filter(is_intact, folder.glob("shard_*.arrow"))
-    return sum(len(document["tokens"]) for path in shards for document in read_shard(path))
 
 
 def step_counts(

@@ -48,6 +48,7 @@ class Runner(Protocol):
 
     def gives(self, layers: Iterable[int]) -> bool:
         """False for a server that extracts the hidden states of other layers."""
+        return True
 
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
         """The trace of packed rows."""
@@ -62,10 +63,10 @@ class Runner(Protocol):
 
     @property
     def flops_per_token(self) -> float:
-        """The arithmetic of matrix products, attention aside, that a token costs this job's devices."""
+        """The arithmetic of matmuls, attention aside, that a token costs this job's devices."""
 
 
-class LocalRunner:
+class LocalRunner(Runner):
     """The model in this process, loaded when it is first needed."""
 
     generates_states = reads_locally = True
@@ -79,15 +80,6 @@ class LocalRunner:
 
     def start(self) -> None:
         self.model  # noqa: B018
-
-    def check(self, layers: Iterable[int]) -> None:
-        """A model in this process gives any layer."""
-
-    def gives(self, layers: Iterable[int]) -> bool:
-        return True
-
-    def check_lengths(self, read: int, generated: int) -> None:
-        """It has the model's whole context."""
 
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
         return read_rows(self.model, rows, layers)

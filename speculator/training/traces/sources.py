@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.timing import Stopwatch, seconds_for
 from fms_fsdp.base.models.description import BaseDescription
@@ -146,7 +147,9 @@ class Generating:
             requests = list(self._requests(numbers))
         keeps = self.runner.generates_states and not self.passes.world.any(self._is_too_large(requests))
         with stopwatch("base"):
-            trace = self.runner.generate(requests, self.passes.layers * keeps, STAGE2_TOP_K, self._requests(then))
+            trace = self.runner.generate(
+                requests, self.passes.layers if keeps else (), STAGE2_TOP_K, self._requests(then)
+            )
         pieces, each = [_piece(trace, n, request) for n, request in enumerate(requests)], len(requests) // len(numbers)
         rows: dict[Seed, list[Piece]] = {
             (self.config.seed, 2, number): pieces[at * each : (at + 1) * each] for at, number in enumerate(numbers)
@@ -224,7 +227,7 @@ def first_parts(source: TraceSource, rows: int, tokens: int, world: World) -> It
 
 def sample_of(source: TraceSource, tokens: int, config: TrainConfig, world: World) -> Trace:
     """About this many tokens in one row, to fit starting weights to. Shared prefixes would swamp it, and stay out."""
-    traces = first_parts(source, -(-tokens // config.seq_length), 2 * tokens, world)
+    traces = first_parts(source, ceil_div(tokens, config.seq_length), 2 * tokens, world)
     most = tokens + row_targets(config.seq_length) * TOKENS_PER_TARGET
     return Trace.joined([trace.in_one_row(_own_slots(trace)[-most:]) for trace in traces], dim=1)
 

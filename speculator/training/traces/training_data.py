@@ -1,12 +1,12 @@
 """Getting the data ready to train on: the model's own corpus, or the user's, with hidden states stored for replay."""
 
 import logging
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 
+from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.stored_traces import state_columns
 from fms_fsdp.base.trace import Trace
@@ -56,14 +56,14 @@ class TrainingData:
             CorpusWriter(self.store, self.layers).write(self.folder.corpus)
             return self._open(DataOptions(str(self.folder.corpus), validation_share=config.validation_share))
         temperature = config.answer_temperature
+        identity = self.base.fingerprint, config.answer_length, config.seed, temperature
         options = ensure_shards(
             config,
             self.folder.prepared,
             self.base.tokenizer,
             regenerate=config.regenerate,
             answer=answerer(self.runner, self.base.context_length, config.answer_length, config.seed, temperature),
-            answerer_identity=f"{self.base.fingerprint} {config.answer_length} {config.seed}"
-            + f" {temperature}" * (temperature is not None),
+            answerer_identity=" ".join(str(part) for part in identity if part is not None),
             context_length=self.base.context_length,
             world=self.world,
         )
@@ -100,14 +100,11 @@ class TrainingData:
     def held_out(self, corpus: Corpus) -> list[Trace]:
         length = min(self.plan.config.seq_length, self.base.context_length)
         source = self._reading(corpus, Passes(self.world, length, self.layers), 0, held_out=True)
-        rows = min(source.stream.rows_per_epoch, -(-HELD_OUT_TARGETS // length))
+        rows = min(source.stream.rows_per_epoch, ceil_div(HELD_OUT_TARGETS, length))
         if rows and source.runner:
             source.runner.start()
-        start = time.perf_counter()
-        traces = list(first_parts(source, rows, HELD_OUT_TOKENS, self.world))
-        if self.plan.config.num_steps is None:
-            self.plan.spend(time.perf_counter() - start)
-        return traces
+        with self.store.on_the_clock():
+            return list(first_parts(source, rows, HELD_OUT_TOKENS, self.world))
 
     def _reading(self, corpus: Corpus, passes: Passes, seed: int, held_out: bool = False) -> Reading:
         columns = self.stored_columns(corpus)
@@ -141,8 +138,8 @@ class TrainingData:
         self._drop_stale_states(corpus)
         # Equal shards that come to little more than what was first asked. An extension adds more of that size.
         first = next(filter(None, self.plan.earlier("replay_tokens")), tokens)
-        shards = -(-first // max(round(RECORDED_SHARD_TOKENS / corpus.distinct_share), length))
-        each = -(-first // (length * shards))
+        shards = ceil_div(first, max(round(RECORDED_SHARD_TOKENS / corpus.distinct_share), length))
+        each = ceil_div(first, length * shards)
 
         def row_of(shard: int) -> Row:
             numbers = range(shard * each, min((shard + 1) * each, stream.rows_in_all))
@@ -150,9 +147,9 @@ class TrainingData:
 
         def read(shard: int, missing: int) -> Trace:
             goes_on = (world.size + world.rank) * each * length < missing
-            return self.runner.read([row_of(shard)], self.layers, map(row_of, [shard + world.size] * goes_on))
+            return self.runner.read([row_of(shard)], self.layers, [row_of(shard + world.size)] if goes_on else [])
 
-        self.store.fill("Reading the corpus", folder, read, self.layers, tokens, -(-stream.rows_in_all // each))
+        self.store.fill("Prefilling the corpus", folder, read, self.layers, tokens, ceil_div(stream.rows_in_all, each))
         return self._open(DataOptions(str(folder)))
 
     def _replay_tokens(self, corpus: Corpus, stream: WholeChats) -> int:
@@ -161,18 +158,16 @@ class TrainingData:
 
         def rate() -> float:
             self.runner.start()
-            start, pieces = time.perf_counter(), chain.from_iterable(map(stream.row, count()))
-            tokens_per_second = prefill_rate(self.runner, pieces, self.world) * self.world.size / corpus.distinct_share
-            self.plan.spend(time.perf_counter() - start)
-            return tokens_per_second
+            with self.store.on_the_clock():
+                pieces = chain.from_iterable(map(stream.row, count()))
+                return prefill_rate(self.runner, pieces, self.world) * self.world.size / corpus.distinct_share
 
         def fits(tokens: int) -> bool:
             return self.store.fits(tokens * corpus.distinct_share, self.layers, folder)
 
         if config.replay_tokens is None:
-            return (
-                self.plan.resolve(replay_tokens=sizing.replay_tokens(self.plan, corpus, rate, fits)).replay_tokens or 0
-            )
+            chosen = sizing.replay_tokens(self.plan, corpus, rate, fits)
+            return self.plan.resolve(replay_tokens=chosen).replay_tokens or 0
         if not fits(tokens := min(config.replay_tokens, corpus.tokens)):
             raise UserError(
                 f"The hidden states of --replay_tokens={config.replay_tokens} take "

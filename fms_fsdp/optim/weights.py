@@ -1,12 +1,27 @@
-"""Giving every rank the weights that the first one made."""
+"""Moving weights between ranks: gathering, sharding and broadcasting them."""
 
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fms_fsdp.mesh import World
+
+
+def whole(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    spread = any(size > 1 and not p.is_replicate() for size, p in zip(tensor.device_mesh.shape, tensor.placements))
+    return tensor.full_tensor() if spread else tensor.to_local()  # a gather would copy even what is whole already
+
+
+def laid_like(like: Tensor, tensor: Tensor) -> Tensor:
+    tensor = tensor.to(like.device, copy=True)
+    if isinstance(like, DTensor):
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    return tensor
 
 
 def broadcast_weights(module: nn.Module, world: World, held: Sequence[Tensor] = ()) -> None:
@@ -28,3 +43,5 @@ def broadcast_weights(module: nn.Module, world: World, held: Sequence[Tensor] = 
 
 def _index(tensor: Tensor, held: Sequence[Tensor]) -> int | None:
     return next((index for index, other in enumerate(held) if tensor.is_set_to(other)), None)
+
+
