@@ -161,7 +161,9 @@ class Generating:
         rows = range(self.config.global_batch_size // self.passes.world.size)
         prompts = [self.stream.prompt(number, self._text_prompt_length) for number in self._prompt_numbers(rows)]
         tokens = sum(len(prompt.tokens) - prompt.shared for prompt in prompts)
-        return tokens / prefill_rate(self.runner, prompts, self.passes.world) if tokens > 8 * TIMED_TOKENS else 0
+        if tokens <= 8 * TIMED_TOKENS:
+            return 0
+        return tokens / prefill_rate(self.runner, prompts, self.passes.layers, self.passes.world)
 
     def _is_too_large(self, requests: list[Request]) -> bool:
         """To keep the states of a step. Each pass then reads its text again."""
@@ -189,7 +191,7 @@ def _piece(trace: Trace, row: int, request: Request) -> Piece:
     return Piece(trace.tokens[row, real].numpy(), trace.mask[row, real].numpy(), request.cuts, states)
 
 
-def prefill_rate(runner: Runner, pieces: Iterable[Piece], world: World) -> float:
+def prefill_rate(runner: Runner, pieces: Iterable[Piece], layers: Iterable[int], world: World) -> float:
     """The tokens that a rank reads in a second, shared prefixes aside. Every rank gives the same pieces."""
     sample, left = [], TIMED_TOKENS
     for piece in pieces:
@@ -197,7 +199,7 @@ def prefill_rate(runner: Runner, pieces: Iterable[Piece], world: World) -> float
         sample.append(replace(piece, tokens=piece.tokens[:stop], mask=piece.mask[:stop]))
         if not (left := left - (stop - piece.shared)):
             break
-    return (TIMED_TOKENS - left) / seconds_for(lambda: runner.read([pack(sample)], ()), world, 1)
+    return (TIMED_TOKENS - left) / seconds_for(lambda: runner.read([pack(sample)], layers), world, 1)
 
 
 def step_parts(

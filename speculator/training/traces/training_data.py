@@ -160,7 +160,8 @@ class TrainingData:
             self.runner.start()
             with self.store.on_the_clock():
                 pieces = chain.from_iterable(map(stream.row, count()))
-                return prefill_rate(self.runner, pieces, self.world) * self.world.size / corpus.distinct_share
+                each_rank = prefill_rate(self.runner, pieces, self.layers, self.world)
+            return each_rank * self.world.size / corpus.distinct_share
 
         def fits(tokens: int) -> bool:
             return self.store.fits(tokens * corpus.distinct_share, self.layers, folder)
