@@ -14,7 +14,7 @@ import torch
 from benchmarks.setting import Setting
 from fms_fsdp.base.generation import Request
 from speculator.decoding.decoder import Sampling
-from speculator.export.gguf.base import write_base
+from speculator.export.gguf.writing import write_base
 
 
 @dataclass(frozen=True)

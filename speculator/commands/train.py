@@ -28,7 +28,7 @@ from speculator.drafters.stored import read_speculator
 from speculator.evaluation.closing import evaluate_run
 from speculator.evaluation.html_report import Run, is_report, write_report
 from speculator.evaluation.stored_figures import is_evaluation
-from speculator.export import export, is_export
+from speculator.export import export, is_export, serving_command
 from speculator.export.engines import ENGINES
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
@@ -86,12 +86,12 @@ def train(config: TrainConfig) -> RunFolder:
 
 def _export(engine: str, config: TrainConfig, folder: RunFolder) -> None:
     speculator = replace(read_speculator(folder.speculator), trust_remote_code=config.trust_remote_code)
-    route = ENGINES[engine][family_of(speculator.drafter)]
-    output = folder.path / route.format
+    format = ENGINES[engine][family_of(speculator.drafter)]
+    output = folder.path / format
     keep_if_changed(output, is_export)
-    export(speculator, route.format, output)
+    export(speculator, format, output)
     log.info("Wrote %s. To serve it:", output)
-    print(route.command(speculator, output))
+    print(serving_command(speculator, format, output, engine))
 
 
 def _load_model(config: TrainConfig, base: BaseDescription, world: World) -> BaseModel:

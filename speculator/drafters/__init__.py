@@ -1,6 +1,6 @@
 """The families of drafters. A new one is a file here and a line below."""
 
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -19,18 +19,13 @@ REGISTRY = {
 FROM_SCRATCH = [name for name in REGISTRY if name != "mtp"]
 
 
-class _Families(Mapping[str, "type[Drafter]"]):
+class _Families(UserDict):
     def __getitem__(self, name: str) -> "type[Drafter]":
-        return resolve_name(REGISTRY[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(REGISTRY)
-
-    def __len__(self) -> int:
-        return len(REGISTRY)
+        return resolve_name(self.data[name])
 
 
 FAMILIES = _Families()
+FAMILIES.data = REGISTRY
 
 
 def family_of(drafter: "Drafter") -> str:

@@ -1,4 +1,4 @@
-"""DFlash: a few transformer layers that draft a whole block in one pass. With a Markov head, DSpark."""
+"""DFlash: a few transformer layers that draft a whole block in one forward pass. With a Markov head, DSpark."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,23 +16,15 @@ from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, fetch_anchor, recall_what_followed, regression
 from speculator.drafters.layers.embeddings import LMHead
-from speculator.drafters.layers.transformer import (
-    Layer,
-    RMSNorm,
-    Rotary,
-    TransformerShape,
-    clamped_layers,
-    common_shape,
-    initialize_linears,
-    sliding_shape,
-)
+from speculator.drafters.layers.shapes import TransformerShape, clamped_layers
+from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, initialize_linears
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
 from speculator.settings.drafter import DrafterSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class DFlashShape(TransformerShape):
-    taps: tuple[int, ...]
+    taps: tuple[int, ...]  # the auxiliary layers
     mask_token: int
     # Each slot predicts the token after its own, as in DSpark. Otherwise a mask predicts the token that it hides.
     sample_from_anchor: bool = False
@@ -68,11 +60,12 @@ class DFlash(Drafter):
     # The base model's, unchanged, since loaders put those in place of whatever an export holds.
     embedding: Tensor
     head: Tensor
-    # Evens out the tapped layers, which differ in size tenfold. Exports multiply it into `fc`.
+    # Evens out the auxiliary layers, which differ in size tenfold. Exports multiply it into `fc`.
     feature_scale: Tensor
 
     def __init__(self, shape: DFlashShape) -> None:
         super().__init__(shape)
+        self.aux_layers = shape.taps
         self.register_buffer("embedding", torch.empty(shape.vocab_size, shape.width))
         self.register_buffer("head", torch.empty(shape.draft_vocab_size, shape.width))
         self.register_buffer("feature_scale", torch.ones(len(shape.taps) * shape.width))
@@ -85,6 +78,7 @@ class DFlash(Drafter):
             self.markov_w2 = LMHead(shape.previous_token_rank, shape.draft_vocab_size, bias=False)
         if shape.confidence_head:
             self.confidence = nn.Linear(shape.width + shape.previous_token_rank, 1)
+            self.needs_acceptance = True
         self.rotary = Rotary(shape)
 
     @classmethod
@@ -97,9 +91,12 @@ class DFlash(Drafter):
             raise UserError("DFlash shares the base model's embedding and LM head. Use --speculator_tables=base.")
         # The end token has a trained embedding, and no draft starts from it.
         end = getattr(config, "eos_token_id", None) or 0
-        return DFlashShape(
-            **common_shape(config, settings, config.hidden_size),
-            **sliding_shape(settings.sliding_window, settings.layers),
+        return DFlashShape.new(
+            config,
+            settings,
+            config.hidden_size,
+            layers=settings.layers,
+            sliding_window=settings.sliding_window,
             qk_norm=True,
             taps=dflash_layers(config.num_hidden_layers),
             mask_token=min(end if isinstance(end, int) else end[0], config.vocab_size - 1),
@@ -121,40 +118,32 @@ class DFlash(Drafter):
     def prime(self, trace: Trace) -> None:
         """Start with slots that know their anchor, and that recall what followed it earlier in the text."""
         width, marks = self.shape.width, self.shape.head_width
-        tapped = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
+        aux_states = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
         # Medians, since a text's first token dwarfs the others.
-        sizes = torch.stack([states.float().square().mean(dim=-1).median() for states in tapped]).sqrt()
+        sizes = torch.stack([states.float().square().mean(dim=-1).median() for states in aux_states]).sqrt()
         self.feature_scale = 1 / sizes.clamp(min=1e-6).repeat_interleave(width)
         if not can_copy(self.shape):
             return
         text = upload(trace.tokens.flatten(), self.embedding.device)
-        known, firsts, mask = (
+        known, anchors, mask = (
             self.layers[0].input_layernorm(self.embedding[tokens])
             for tokens in (self.vocabulary[:FITTED_TOKENS], text, text.new_full((1,), self.shape.mask_token))
         )
         code = whitening(known)
         # The context's first columns tell its own token, as a slot's will tell the anchor.
-        earliest = torch.cat([features[:, :width].clone() for features in self._normed_features(tapped)])
-        told = regression(earliest, firsts @ code[:marks].T)
+        earliest = torch.cat([features[:, :width].clone() for features in self._normed_features(aux_states)])
+        told = regression(earliest, anchors @ code[:marks].T)
         self.fc.weight.mul_(2)[:marks] = F.pad(told, (0, self.fc.in_features - width))
-        context = torch.cat([self.hidden_norm(self.fc(features)) for features in self._normed_features(tapped)])
-        fetch_anchor(self.layers[0].self_attn, firsts, mask, context, code)
+        context = torch.cat([self.hidden_norm(self.fc(features)) for features in self._normed_features(aux_states)])
+        fetch_anchor(self.layers[0].self_attn, anchors, mask, context, code)
         if self.shape.layers > 1:
             recall_what_followed(self.layers[1].self_attn, context, trace.states[FINAL].flatten(0, 1).float())
 
-    def _normed_features(self, tapped: list[Tensor]) -> Iterator[Tensor]:
+    def _normed_features(self, aux_states: list[Tensor]) -> Iterator[Tensor]:
         """In chunks, since a large model's would take 10 GB in float32."""
-        for chunks in zip(*(states.split(CHUNK_ROWS) for states in tapped)):
+        for chunks in zip(*(states.split(CHUNK_ROWS) for states in aux_states)):
             features = torch.cat(chunks, dim=-1) * self.feature_scale
             yield F.rms_norm(features, features.shape[1:], eps=self.shape.eps)
-
-    @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return self.shape.taps
-
-    @property
-    def needs_acceptance(self) -> bool:
-        return self.shape.confidence_head
 
     def extra_loss(self, outputs: Tensor, acceptance: Tensor) -> Tensor:
         if not self.shape.confidence_head:
@@ -167,12 +156,6 @@ class DFlash(Drafter):
         if not self.shape.previous_token_rank:
             return [self.head]
         return [torch.cat([self.head.to(self.markov_w2.weight.dtype), self.markov_w2.weight], dim=1)]
-
-    def logits(self, output: Tensor, depth: int) -> Tensor:
-        """As the interface's, without joining the two heads at every step."""
-        hidden, previous = output.split([self.shape.width, self.shape.previous_token_rank], dim=-1)
-        logits = F.linear(hidden, self.head.to(output.dtype)).float()
-        return logits + self.markov_w2(previous) if self.shape.previous_token_rank else logits
 
     def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
         visible = Visibility(trace, anchors.positions)
@@ -199,9 +182,9 @@ class DFlash(Drafter):
         context, rotation = self.hidden_norm(self.fc(features * self.feature_scale)), self.rotary(positions)
         return [layer.self_attn.keys_values(context, rotation) for layer in self.layers]
 
-    def _draft(self, firsts: Tensor, positions: Tensor, context: list[Tensor], visible: Any) -> Tensor:
-        """[rows, firsts, depth, width]: the slots that predict, of the block that starts at each anchor."""
-        block = F.pad(firsts[..., None], (0, self.shape.block - 1), value=self.shape.mask_token)
+    def _draft(self, tokens: Tensor, positions: Tensor, context: list[Tensor], visible: Any) -> Tensor:
+        """[rows, anchors, depth, width]: the slots that predict, of the block that starts with each of `tokens`."""
+        block = F.pad(tokens[..., None], (0, self.shape.block - 1), value=self.shape.mask_token)
         hidden = self.embedding[block].to(self.norm.weight.dtype)
         rotation = self.rotary(positions[..., None] + torch.arange(self.shape.block, device=block.device))
         for index, (layer, shared) in enumerate(zip(self.layers, context)):

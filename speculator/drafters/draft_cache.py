@@ -6,13 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fms_fsdp.arithmetic import round_up
+
 
 class DraftCache:
     """Keys and values by position. Attention reads whole buckets of them, and where the text ends is a tensor. So a
     captured step serves a text of any length within its bucket."""
 
     def __init__(self, bucket: int = 1) -> None:
-        self.bucket, self.span = bucket, 0
+        self.bucket = bucket
+        self.span = 0
         self.positions = torch.empty(1, 0, dtype=torch.long)  # of the tokens that `begin` is given, on the device
         self.graphs: dict[Any, Any] = {}  # the steps that were captured on these tensors
         self._stored: dict[int, Tensor] = {}
@@ -20,9 +23,11 @@ class DraftCache:
 
     def move_to(self, length: int, features: Tensor) -> None:
         """Make room for a text of this length, whose `features` end just before its last token."""
-        self.span = -(-length // self.bucket) * self.bucket
+        self.span = round_up(length, self.bucket)
         if self.span > self._capacity:
-            added, self._capacity, self.graphs = 2 * self.span - self._capacity, 2 * self.span, {}
+            added = 2 * self.span - self._capacity
+            self._capacity += added
+            self.graphs = {}
             self._stored = {layer: F.pad(held, (0, 0, 0, 0, 0, added)) for layer, held in self._stored.items()}
         self.positions = torch.arange(length - len(features) - 1, length, device=features.device)[None]
 

@@ -16,16 +16,8 @@ from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
 from speculator.drafters.layers.embeddings import TokenMatrix
-from speculator.drafters.layers.transformer import (
-    Layer,
-    RMSNorm,
-    Rotary,
-    TransformerShape,
-    clamped_layers,
-    common_shape,
-    initialize_linears,
-    sliding_shape,
-)
+from speculator.drafters.layers.shapes import TransformerShape, clamped_layers
+from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, initialize_linears
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
 from speculator.settings.drafter import DrafterSettings
 
@@ -39,11 +31,11 @@ MARK_SHARES, MATCH_SCORES = (1 / 2, 5 / 16), (16, 8)
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Shape(TransformerShape):
-    taps: tuple[int, ...]
+    taps: tuple[int, ...]  # the auxiliary layers
     table_width: int | None = None  # the width of the base model's head, where ours is a projection of it
     # Where the norms stand, by the engines' names.
-    fc_norm: bool = False  # each tapped layer, before `fc`
-    norm_before_fc: bool = False  # the tapped layers together
+    fc_norm: bool = False  # each auxiliary layer, before `fc`
+    norm_before_fc: bool = False  # the auxiliary layers together
     norm_before_residual: bool = False
     norm_output: bool = False  # the next step reads the state after the final norm
 
@@ -57,26 +49,16 @@ def eagle3_layers(layers: int) -> tuple[int, ...]:
     return clamped_layers(layers, (2, layers // 2, layers - 3))
 
 
-def later_layers(layers: int) -> tuple[int, ...]:
-    """A new drafter's. Later layers know more of what comes next, and of what is being copied."""
-    return clamped_layers(layers, (2, 2 * layers // 3, layers - 1))
-
-
 def _evening(layers: Sequence[Tensor]) -> Tensor:
     """The weights with which one norm over all these layers' states gives each a typical size of 1."""
     squares = torch.stack([torch.linalg.vector_norm(states, dim=-1) for states in layers]).float().square() + 1e-12
     return (squares.mean(0) / squares).sqrt().median(1).values.repeat_interleave(layers[0].shape[1])
 
 
-class Eagle3Layer(Layer):
-    def __init__(self, shape: Eagle3Shape) -> None:
-        super().__init__(shape, input_width=2 * shape.width)
-        self.hidden_norm = RMSNorm(shape.width, shape.eps)
-
-
 class Eagle3(Drafter):
     Shape = Eagle3Shape
-    learning_rate, corpus_share = 8e-4, 0.4
+    learning_rate = 8e-4
+    corpus_share = 0.4
     trains_across_documents = True
     export_names: ClassVar = {"embedding": "embed_tokens.weight", "midlayer": "layers.0"}
 
@@ -84,12 +66,14 @@ class Eagle3(Drafter):
 
     def __init__(self, shape: Eagle3Shape) -> None:
         super().__init__(shape)
+        self.aux_layers = shape.taps
         features = len(shape.taps) * shape.width
         self.register_buffer("embedding", torch.empty(shape.vocab_size, shape.width))
         self.input_norm = RMSNorm(features, shape.eps) if shape.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(RMSNorm(shape.width, shape.eps) for _ in shape.taps if shape.fc_norm)
         self.fc = nn.Linear(features, shape.width, bias=False)
-        self.midlayer = Eagle3Layer(shape)
+        self.midlayer: Any = Layer(shape, input_width=2 * shape.width)
+        self.midlayer.hidden_norm = RMSNorm(shape.width, shape.eps)
         self.norm = RMSNorm(shape.width, shape.eps)
         self.lm_head = TokenMatrix(shape.draft_vocab_size, shape.width, shape.table_width)
         self.rotary = Rotary(shape)
@@ -99,10 +83,16 @@ class Eagle3(Drafter):
         if (layers := settings.speculator_layers or 1) != 1:
             raise UserError(f"EAGLE-3 has one layer, not {layers}. Leave the count out, or use --drafter=dflash.")
         fc_norm = settings.fc_norm is not False
-        return Eagle3Shape(
-            **common_shape(config, replace(settings, speculator_layers=layers), config.hidden_size, HEAD_WIDTH),
-            **sliding_shape(settings.sliding_window, layers),
-            taps=later_layers(config.num_hidden_layers),
+        count = config.num_hidden_layers
+        return Eagle3Shape.new(
+            config,
+            settings,
+            config.hidden_size,
+            HEAD_WIDTH,
+            layers=1,
+            sliding_window=settings.sliding_window,
+            # Later layers than the paper's know more of what comes next, and of what is being copied.
+            taps=clamped_layers(count, (2, 2 * count // 3, count - 1)),
             rope_theta=ROPE_THETA,
             table_width=config.hidden_size if settings.speculator_tables == "base" else None,
             # Layers differ in size a hundredfold, and a text's first token dwarfs the others.
@@ -122,10 +112,10 @@ class Eagle3(Drafter):
 
     @torch.no_grad()
     def prime(self, trace: Trace) -> None:
-        """Start by copying. An anchor holds token `t+1`, and the tapped layers still tell tokens `t` and `t-1`."""
-        tapped = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
+        """Start by copying. Anchor `t` is fed token `t+1`, and its features still tell tokens `t` and `t-1`."""
+        aux_states = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
         if isinstance(self.input_norm, RMSNorm):
-            self.input_norm.weight.copy_(_evening(tapped))
+            self.input_norm.weight.copy_(_evening(aux_states))
         width, head_width = self.shape.width, self.shape.head_width
         last, before = (int(share * head_width) for share in MARK_SHARES)
         if not can_copy(self.shape) or not before:
@@ -133,9 +123,8 @@ class Eagle3(Drafter):
         device, embed = self.embedding.device, self.midlayer.input_layernorm
         tokens = embed(self.embedding[self.vocabulary[:FITTED_TOKENS]])
         code = whitening(tokens)
-        features = torch.cat(
-            [self._normed(torch.cat(chunk, dim=-1)) for chunk in zip(*(states.split(CHUNK_ROWS) for states in tapped))]
-        )
+        chunks = zip(*(states.split(CHUNK_ROWS) for states in aux_states))
+        features = torch.cat([self._normed(torch.cat(chunk, dim=-1)) for chunk in chunks])
         marks = embed(self.embedding[upload(trace.tokens.flatten(), device)]) @ code[-last:].T
         told = regression(features, torch.cat([marks, marks.roll(1, dims=0)[:, :before]], dim=1))
         told[last:] /= (features @ told[last:].T).std().clamp(min=1e-6)
@@ -157,17 +146,13 @@ class Eagle3(Drafter):
         """Nearly the same drafter, for an engine with neither `fc_norm` nor `norm_output`. `trace` is a sample."""
         shape, weights = replace(self.shape, fc_norm=False, norm_output=False), self.state_dict()
         if self.shape.fc_norm:
-            tapped = self.input_norm(self.features(trace.states)[trace.mask]).split(shape.width, dim=-1)
+            aux_states = self.input_norm(self.features(trace.states)[trace.mask]).split(shape.width, dim=-1)
             own = torch.cat([weights.pop(f"fc_norm.{index}.weight") for index in range(len(self.aux_layers))])
-            weights["input_norm.weight"] = weights.get("input_norm.weight", 1) * _evening(tapped) * own
+            weights["input_norm.weight"] = weights.get("input_norm.weight", 1) * _evening(aux_states) * own
             shape = replace(shape, norm_before_fc=True)
         drafter = type(self)(shape)
         drafter.load_state_dict(weights, assign=True)
         return drafter.eval()
-
-    @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return self.shape.taps
 
     def heads(self) -> list[Tensor]:
         return [self.lm_head.head()]
@@ -175,7 +160,7 @@ class Eagle3(Drafter):
     def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
         tokens, visible = upload(trace.tokens, anchors.positions.device), Visibility(trace, anchors.positions)
         # Every position is a key, but only the anchors go through the rest of the layer.
-        residual, inputs = self._inputs(self._fuse(self.features(trace.states)), tokens.roll(-1, dims=1))
+        residual, inputs = self._inputs(self.fc(self._normed(self.features(trace.states))), tokens.roll(-1, dims=1))
         shared = self.midlayer.self_attn.keys_values(inputs, self.rotary(visible.positions))
         positions = anchors.pick(visible.positions)
         states = [self._first(anchors.pick(residual), anchors.pick(inputs), positions, shared, visible)]
@@ -184,7 +169,7 @@ class Eagle3(Drafter):
         return torch.stack([state["output"] for state in states], dim=2)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        residual, inputs = self._inputs(self._fuse(features[None]), tokens[None, 1:])
+        residual, inputs = self._inputs(self.fc(self._normed(features[None])), tokens[None, 1:])
         shared = cache.write(0, cache.anchors, self.midlayer.self_attn.keys_values(inputs, self.rotary(cache.anchors)))
         last = cache.anchors[:, -1:]
         state = self._first(residual[:, -1:], inputs[:, -1:], last, shared, cache.up_to(last))
@@ -199,9 +184,6 @@ class Eagle3(Drafter):
         weights = super().exported_weights()
         weights.pop("lm_head.frozen", None)
         return weights | {"lm_head.weight": self.lm_head.multiplied_out()}
-
-    def _fuse(self, features: Tensor) -> Tensor:
-        return self.fc(self._normed(features))
 
     def _normed(self, features: Tensor) -> Tensor:
         features = self.input_norm(features)
@@ -232,8 +214,5 @@ class Eagle3(Drafter):
     def _finish(self, residual: Tensor, attended: Tensor, own: Tensor) -> State:
         hidden = self.midlayer.finish(residual, attended.squeeze(2))
         normed = self.norm(hidden)
-        return {
-            "hidden": normed if self.shape.norm_output else hidden,
-            "own": own,
-            "output": self.lm_head.output(normed),
-        }
+        output = self.lm_head.output(normed)
+        return {"hidden": normed if self.shape.norm_output else hidden, "own": own, "output": output}

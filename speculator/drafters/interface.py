@@ -1,7 +1,7 @@
 """What a family of drafters must give. The training loop and the decoder know nothing more.
 
-Anchor `t` is the base model's features at `t` together with token `t+1`. From it, depth `d` is fed token `t+1+d` and
-predicts the next. Drafters return states; the objective alone aligns them with targets.
+A draft starts at an anchor position `t`, from the base model's features at `t` and token `t+1`. Depth `d` is fed token
+`t+1+d` and predicts the next. Drafters return states; the objective alone aligns them with targets.
 """
 
 from abc import ABC, abstractmethod
@@ -37,8 +37,7 @@ class FamilyShape:
 
 @dataclass(frozen=True)
 class Anchors:
-    """The anchors of a trace to draft from, on the device. Rows with fewer are padded with anchors that count for
-    nothing."""
+    """The positions of a trace to draft from, on the device. Rows with fewer are padded."""
 
     positions: Tensor  # [rows, anchors]
     tokens: Tensor  # [rows, anchors, depth]: the token fed at each depth
@@ -73,6 +72,9 @@ class Drafter(nn.Module, ABC):
     trains_across_documents: ClassVar[bool] = False
 
     vocabulary: Tensor  # the base id of each draft id, ascending
+    aux_layers: tuple[int, ...]  # the base model's layers that it reads, in the order of its features
+    needs_acceptance = False  # whether it has an `extra_loss`
+    idle_parameters = 0  # how many a token does not pass through: those of the experts that it is not routed to
 
     def __init__(self, shape: Any) -> None:
         super().__init__()
@@ -103,11 +105,6 @@ class Drafter(nn.Module, ABC):
     def prime(self, trace: Trace) -> None:
         """After `initialize`, fit the starting weights to a sample of the data."""
 
-    @property
-    @abstractmethod
-    def aux_layers(self) -> tuple[int, ...]:
-        """The base model's layers that it reads, which vLLM calls auxiliary. Its features join them in this order."""
-
     @abstractmethod
     def heads(self) -> list[Tensor]:
         """The [draft vocabulary, output width] matrix of each depth, or a single one that all depths share."""
@@ -128,16 +125,6 @@ class Drafter(nn.Module, ABC):
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
         """Decoding: feed each path one drafted token, which takes it to `depth`. Leaves `cache` as it is."""
 
-    @property
-    def idle_parameters(self) -> int:
-        """How many a token does not pass through: those of the experts that it is not routed to."""
-        return 0
-
-    @property
-    def needs_acceptance(self) -> bool:
-        """Whether it has an `extra_loss`."""
-        return False
-
     def extra_loss(self, outputs: Tensor, acceptance: Tensor) -> Tensor:
         """A loss of its own, summed over `outputs` [drafts, output width], given the probability [drafts] that each
         draft is accepted."""
@@ -149,8 +136,8 @@ class Drafter(nn.Module, ABC):
 
     def features(self, states: dict[int, Tensor]) -> Tensor:
         """Its input, from the base model's states by layer. Of width 0 for a drafter that reads tokens alone."""
-        tapped = [states[layer] for layer in self.aux_layers] or [next(iter(states.values()))[..., :0]]
-        return torch.cat([state.to(next(self.parameters()).dtype) for state in tapped], dim=-1)
+        read = [states[layer] for layer in self.aux_layers] or [next(iter(states.values()))[..., :0]]
+        return torch.cat([state.to(next(self.parameters()).dtype) for state in read], dim=-1)
 
     @classmethod
     def export_name(cls, name: str) -> str:

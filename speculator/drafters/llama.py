@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fms_fsdp.arithmetic import round_up
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.trace import Trace
 from speculator.drafters.draft_cache import DraftCache
@@ -15,16 +16,8 @@ from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, fetch_previous
 from speculator.drafters.layers.embeddings import TokenMatrix
-from speculator.drafters.layers.heads import most_ranks
-from speculator.drafters.layers.transformer import (
-    Layer,
-    RMSNorm,
-    Rotary,
-    TransformerShape,
-    common_shape,
-    initialize_linears,
-    rounded_up,
-)
+from speculator.drafters.layers.shapes import TransformerShape, most_ranks
+from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, initialize_linears
 from speculator.drafters.layers.whitening import whitening
 from speculator.settings.drafter import DrafterSettings
 
@@ -42,6 +35,7 @@ class Llama(Drafter):
     learning_rate = 3e-3
     export_names: ClassVar = {name: f"model.{name}" for name in ("embed_tokens", "layers", "norm")}
     same_at_every_depth = True
+    aux_layers = ()
 
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__(shape)
@@ -54,12 +48,10 @@ class Llama(Drafter):
     @classmethod
     def shape_for(cls, config: Any, settings: DrafterSettings) -> LlamaShape:
         # Whole heads on every rank, and whole blocks of llama.cpp's 32 weights.
-        quarter = rounded_up(max(384, config.hidden_size // 512 * 128), math.lcm(32, most_ranks(config)))
+        quarter = round_up(max(384, config.hidden_size // 512 * 128), math.lcm(32, most_ranks(config)))
         width = settings.speculator_width or min(config.hidden_size, quarter)
-        return LlamaShape(
-            **common_shape(config, settings, width),
-            table_width=config.hidden_size if settings.speculator_tables == "base" else None,
-        )
+        table_width = config.hidden_size if settings.speculator_tables == "base" else None
+        return LlamaShape.new(config, settings, width, layers=settings.layers, table_width=table_width)
 
     @torch.no_grad()
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
@@ -83,10 +75,6 @@ class Llama(Drafter):
         head = self.lm_head.multiplied_out()[:FITTED_TOKENS]
         previous = torch.eye(marks, width, device=device)
         copy_what_followed(self.layers[1].self_attn, tokens, head, code, 1.5 * code[-marks:], previous)
-
-    @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return ()
 
     def heads(self) -> list[Tensor]:
         return [self.lm_head.head()]
@@ -122,11 +110,11 @@ class Llama(Drafter):
 
     def exported_weights(self) -> dict[str, Tensor]:
         weights = {name: tensor for name, tensor in super().exported_weights().items() if name.endswith(".weight")}
-        tables = {"embed_tokens.weight": self.embed_tokens, "lm_head.weight": self.lm_head}
-        return weights | {self.export_name(name): table.multiplied_out() for name, table in tables.items()}
+        matrices = {"embed_tokens.weight": self.embed_tokens, "lm_head.weight": self.lm_head}
+        return weights | {self.export_name(name): matrix.multiplied_out() for name, matrix in matrices.items()}
 
     def _read(self, cache: DraftCache | None, tokens: Tensor, positions: Tensor, visible: Any, layers: Any) -> Tensor:
-        """A causal pass over [rows, new] tokens, after those that `cache` holds."""
+        """A causal forward pass over [rows, new] tokens, after those that `cache` holds."""
         hidden, rotation = self.embed_tokens.embed(tokens), self.rotary(positions)
         for index, layer in enumerate(layers):
             inputs = layer.input_layernorm(hidden)

@@ -55,6 +55,7 @@ def at(modules: nn.ModuleList, depth: int) -> Any:
 class MLP(Drafter):
     Shape = MLPShape
     learning_rate = 2.5e-3
+    aux_layers = (FINAL,)
 
     base_embedding: Tensor
     base_head: Tensor
@@ -110,10 +111,6 @@ class MLP(Drafter):
             inputs = self._start(self.features(trace.states).flatten(0, 1))["hidden"]
             self.proj[0].whitening = whitening(inputs)
 
-    @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return (FINAL,)
-
     def heads(self) -> list[Tensor]:
         if self.shape.table_width is not None:
             return [self.base_head]
@@ -152,11 +149,9 @@ class MLP(Drafter):
     @torch.no_grad()
     def exported_weights(self) -> dict[str, Tensor]:
         weights = {name: tensor for name, tensor in self.state_dict().items() if name.startswith("ln.")}
-        for index in range(len(self.proj)):
-            linear = at(self.proj, index)
-            weights[f"proj.{index}.weight"] = (
-                linear.multiplied_out() if isinstance(linear, WhitenedLinear) else linear.weight
-            )
+        weights |= {f"proj.{index}.weight": at(self.proj, index).weight for index in range(len(self.proj))}
+        if isinstance(self.proj[0], WhitenedLinear):
+            weights["proj.0.weight"] = self.proj[0].multiplied_out()
         for index in range(len(self.head)):
             embedding, head = at(self.emb, index).weight, at(self.head, index).weight
             if self.shape.table_width is not None:

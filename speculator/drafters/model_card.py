@@ -10,10 +10,10 @@ import yaml
 from fms_fsdp.base.loading.names import split_revision
 
 FIGURES = {
-    "chain_acceptance_length": "Tokens per pass, drafting one chain (what a serving engine sees)",
-    "acceptance_by_position": "Share of those passes that accept each draft token",
-    "acceptance_length": "Tokens per pass, drafting a tree with prompt lookup",
-    "speedup": "Speed-up of that tree over plain decoding",
+    "chain_acceptance_length": "Acceptance length, drafting one chain as a serving engine does",
+    "acceptance_by_position": "Acceptance rate at each draft position",
+    "acceptance_length": "Tokens per forward pass, with our tree and lookup",
+    "speedup": "Speed-up over plain decoding, with our tree and lookup",
     "mismatches": "Greedy answers that differ from plain decoding",
     "prompts": "Prompts",
     "temperature": "Temperature",

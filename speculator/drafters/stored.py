@@ -1,5 +1,6 @@
 """A speculator as a folder: its weights, the base model that it drafts for, and what was measured of it."""
 
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,7 +24,7 @@ from speculator.drafters.interface import Drafter
 from speculator.drafters.model_card import write_model_card
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 USAGE = 'speculator generate --speculator_path=. --prompt="Why is the sky blue?"'
 REWRITE = "Restore it from a copy, or run its training command again to write it from the last checkpoint."
 
@@ -125,3 +126,25 @@ def write_speculator(speculator: Speculator, folder: Path) -> None:
         save_file(weights, partial / WEIGHTS)
         write_json(partial / CONFIG, description)
         write_model_card(description, partial, USAGE)
+
+
+def tensor_files(files: ModelFiles) -> dict[str, str]:
+    """The file of each tensor in a safetensors checkpoint, whether or not it is sharded."""
+    if whole := files.find(WEIGHTS):
+        with safe_open(whole, "pt") as weights:
+            return dict.fromkeys(weights.keys(), WEIGHTS)
+    index = files.find(INDEX)
+    shards = read_json(index).get("weight_map") if index else {}
+    if not isinstance(shards, dict) or not all(isinstance(x, str) and Path(x).name == x for x in shards.values()):
+        raise UserError(f"{index} does not map tensors to files in its folder. Download the model again.")
+    return shards
+
+
+def name_mismatch(wanted: Set[str], held: Set[str]) -> str:
+    """What a checkpoint lacks or has too much, in words. Empty if it is right."""
+    faults = {"lacks": sorted(wanted - held), "has the unexpected": sorted(held - wanted)}
+    return " and ".join(f"{verb} {_listed(names)}" for verb, names in faults.items() if names)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,10 +1,14 @@
-"""Putting an export on the Hugging Face hub."""
+"""Putting an export on the Hugging Face hub, with no local path in it."""
 
+import json
 import logging
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
@@ -13,12 +17,16 @@ from huggingface_hub.utils import validate_repo_id
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, checksum, read_json, recorded_checksums, write_json
-from speculator.drafters.model_card import IN_THIS_FOLDER
-from speculator.export.gguf.drafter import BASE_FILE
-from speculator.export.local_paths import card_without_local_paths, without_local_paths
+from speculator.drafters.model_card import IN_THIS_FOLDER, printable
+from speculator.export.serving import BASE_GGUF
 
 log = logging.getLogger(__name__)
 CARD = "README.md"
+BASE_MODEL = "BASE_MODEL"  # stands for a local base model. No hub model has this name.
+# Their strings are tokens, which may look like anything.
+VOCABULARIES = "tokenizer.json", "vocab.json", "added_tokens.json", "tekken.json"
+TOKEN_KEY = re.compile(r"(^content|_tokens?)$")
+PATH = re.compile(r"(~|\.\.?|/[^/\s][^/\n]*)/[^\n]+")
 
 
 def check_repository(name: str) -> str:
@@ -52,15 +60,52 @@ def push(folder: Path, name: str, base_model: str) -> None:
 def _contents(folder: Path, name: str, base_model: str, copies: Path) -> dict[str, Path]:
     """Each file as it goes up. Those that differ from the export's are written to `copies`."""
     checksums = recorded_checksums(folder)
-    checksums.pop(BASE_FILE, None)  # which is not the user's to publish
-    contents = {file: without_local_paths(folder / file, base_model, copies) for file in checksums}
-    card = card_without_local_paths((folder / CARD).read_bytes().decode(), base_model)
+    checksums.pop(BASE_GGUF, None)  # which is not the user's to publish
+    for file in checksums:
+        if file.endswith(".safetensors"):
+            _copy_if_header_has_paths(folder / file, copies / file)
+        elif file.endswith(".json") and file not in VOCABULARIES:
+            values = json.loads((folder / file).read_bytes())
+            if (public := _public(values, base_model)) != values:
+                write_json(copies / file, public)
+    card = (folder / CARD).read_bytes().decode()
+    if Path(base_model).is_absolute():  # which a card spells as text, in a shell's quotes or in Python's
+        spellings = printable(base_model), base_model.replace("'", "'\"'\"'"), repr(base_model)[1:-1]
+        card = re.sub("|".join(map(re.escape, spellings)), BASE_MODEL, card)
     # The card's commands run in the export's folder, which on the hub must be fetched first.
     fetch = f"hf download {name} --local-dir {name.split('/')[1]} && cd {name.split('/')[1]}"
     (copies / CARD).write_bytes(card.replace(IN_THIS_FOLDER, fetch, 1).encode())
     checksums |= {file.name: checksum(file) for file in copies.iterdir()}
     write_json(copies / CHECKSUMS, read_json(folder / CHECKSUMS) | {"sha256": checksums})
-    return contents | {file: copies / file for file in (CARD, CHECKSUMS)}
+    return {file: folder / file for file in checksums} | {file.name: file for file in copies.iterdir()}
+
+
+def _public(value: Any, base_model: str, key: str = "") -> Any:
+    """Paths also come with the base model's files, from whatever trained or quantized it."""
+    if TOKEN_KEY.search(key):
+        return value
+    if isinstance(value, dict):
+        return {name: _public(item, base_model, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_public(item, base_model, key) for item in value]
+    if value == base_model:
+        return BASE_MODEL if Path(base_model).is_absolute() else value
+    is_path = isinstance(value, str) and (PATH.fullmatch(value) or key.endswith("name_or_path"))
+    return Path(value).name if is_path else value
+
+
+def _copy_if_header_has_paths(file: Path, copy: Path) -> None:
+    """A safetensors file is the length of a JSON header, the header, and the tensors."""
+    with file.open("rb") as source:
+        header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
+        notes = header.get("__metadata__") or {}
+        if (public := {key: text for key, text in notes.items() if "/" not in text}) == notes:
+            return
+        text = json.dumps(header | {"__metadata__": public}).encode()
+        text += b" " * (-len(text) % 8)  # which keeps the tensors aligned
+        with copy.open("wb") as target:
+            target.write(len(text).to_bytes(8, "little") + text)
+            shutil.copyfileobj(source, target)
 
 
 def _files(name: str) -> set[str]:

@@ -1,24 +1,28 @@
 """Reading a folder that someone else may have written: every field and tensor is checked before it is believed."""
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import read_json
 from speculator.drafters.interface import Drafter
+from speculator.drafters.stored import CONFIG, WEIGHTS, name_mismatch, tensor_files
 from speculator.export.gguf.file import read_file
 
 GGUF_FILE = "model.gguf"
-MOST_STEPS = 1024  # of layers or of depth; more is a damaged config
+Count = Annotated[int, Field(ge=1, le=2**24)]
+Few = Annotated[int, Field(ge=1, le=1024)]  # layers or draft tokens; more is a damaged config
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
@@ -31,24 +35,19 @@ class Fields:
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
-    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 2**24) -> int:
-        wanted = f"a whole number from {least} to {most}"
-        return self._checked(key, default, lambda x: type(x) is int and least <= x <= most, wanted)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return self._checked(key, default, lambda x: type(x) in (int, float) and 0 < x < math.inf, "a positive number")
-
-    def flag(self, key: str, default: bool | None = None) -> bool:
-        return self._checked(key, default, lambda x: type(x) is bool, "true or false")
-
-    def items(self, key: str, kind: type) -> list[Any]:
-        def valid(value: Any) -> bool:
-            return isinstance(value, list) and all(type(item) is kind for item in value)
-
-        return self._checked(key, [], valid, f"a list of {kind.__name__}")
+    def read(self, key: str, kind: Any, default: Any = None) -> Any:
+        value = self.get(key, default)
+        try:
+            return TypeAdapter(kind).validate_python(value, strict=True)
+        except ValidationError as error:
+            found, wanted = "missing" if value is None else json.dumps(value), error.errors()[0]["msg"]
+            raise UserError(f"In {self.file}, {key} is {found}. {wanted}. Correct it, or export it again.") from None
 
     def section(self, key: str) -> "Fields":
-        return Fields(self._checked(key, {}, lambda x: isinstance(x, dict), "an object"), self.file)
+        return Fields(self.read(key, dict, {}), self.file)
+
+    def __or__(self, values: dict[str, Any]) -> "Fields":
+        return Fields(self.values | values, self.file)
 
     def expect(self, key: str, *supported: Any) -> None:
         """Refuse a setting that changes the drafter in a way that ours do not follow."""
@@ -59,41 +58,27 @@ class Fields:
                 "Use a speculator without that setting, or train a new one."
             )
 
-    def _checked(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
-        value = self.get(key, default)
-        if not valid(value):
-            found = "missing" if value is None else json.dumps(value)
-            raise UserError(f"In {self.file}, {key} is {found} but must be {wanted}. Correct it, or export it again.")
-        return value
-
 
 def read_config(folder: Path) -> Fields:
-    file = folder / "config.json"
-    if not file.is_file():
+    if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} is not a folder with a config.json. Give the folder of a speculator.")
-    return Fields(read_json(file), file)
+    return Fields(read_json(folder / CONFIG), folder / CONFIG)
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
-    if not files[0].exists():
-        if (folder / GGUF_FILE).exists():
-            return read_file(folder / GGUF_FILE)
-        if not index.exists():
-            raise UserError(
-                f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) are never opened, since they can run "
-                "code: convert them to safetensors."
-            )
-        names = list(Fields(read_json(index), index).section("weight_map").values.values())
-        if not all(isinstance(name, str) and Path(name).name == name for name in names):
-            raise UserError(f"{index} names a file outside its folder. Download the speculator again.")
-        files = [folder / name for name in sorted(set(names))]
-    tensors: dict[str, Tensor] = {}
-    for file in files:
-        try:
-            tensors |= load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{file} cannot be read ({error}). Download or export it again.") from None
+    file, tensors = folder / WEIGHTS, {}
+    if not file.exists() and (folder / GGUF_FILE).exists():
+        return read_file(folder / GGUF_FILE)
+    try:
+        for name in sorted(set(tensor_files(ModelFiles(str(folder))).values())):
+            tensors |= load_file(file := folder / name)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{file} cannot be read ({error}). Download or export it again.") from None
+    if not tensors:
+        raise UserError(
+            f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) are never opened, since they can run "
+            "code: convert them to safetensors."
+        )
     return tensors
 
 
@@ -104,7 +89,7 @@ class Source:
     folder: Path
     config: Fields
     tensors: dict[str, Tensor]
-    base_tables: Callable[[], tuple[Tensor, Tensor]]
+    base_matrices: Callable[[], tuple[Tensor, Tensor]]  # its embedding and LM head
     base_config: Any
 
     def check_base(self, **sizes: int) -> None:
@@ -131,22 +116,16 @@ class Source:
             drafter = family(shape)
         blanks = drafter.state_dict()
         wanted = {family.export_name(name): (name, blanks[name]) for name in blanks if name != "vocabulary"}
-        missing, unexpected = wanted.keys() - self.tensors.keys(), self.tensors.keys() - wanted.keys()
-        if missing or unexpected:
-            faults = {"lacks": sorted(missing), "has the unexpected": sorted(unexpected)}
-            raise self.damaged(" and ".join(f"{verb} {_listed(names)}" for verb, names in faults.items() if names))
+        if fault := name_mismatch(wanted.keys(), self.tensors.keys()):
+            raise self.damaged(fault)
         weights, parameters = {"vocabulary": vocabulary}, dict(drafter.named_parameters())
         for theirs, (ours, blank) in wanted.items():
             tensor = self.tensors[theirs].cpu()
             if tensor.shape != blank.shape:
                 raise self.damaged(f"has {theirs} of {list(tensor.shape)} where its config means {list(blank.shape)}")
             if not tensor.is_floating_point() or tensor.itemsize < 2 or not tensor.isfinite().all():
-                raise self.damaged(f"has {theirs} quantised or not finite")
-            # Copies, since parameters will be trained and may start as one table.
+                raise self.damaged(f"has {theirs} quantized or not finite")
+            # Copies, since parameters will be trained and may start as one matrix.
             weights[ours] = tensor.to(torch.float32, copy=True) if ours in parameters else tensor
         drafter.load_state_dict(weights, assign=True)
         return drafter.eval()
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -17,7 +17,7 @@ from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
-from speculator.export.gguf.base import write_base
+from speculator.export.gguf.writing import write_base
 from speculator.settings.train import TrainConfig
 from speculator.training.plan.estimate import BASE, Estimate
 

@@ -92,7 +92,7 @@ def test_the_confidence_head_learns_acceptance_and_leaves_the_drafts_alone():
     assert drafter.needs_acceptance and outputs.grad is None
 
 
-def test_tapped_layers_exist_and_dflash_has_those_of_eagle3():
+def test_auxiliary_layers_exist_and_dflash_has_those_of_eagle3():
     assert (eagle3_layers(30), dflash_layers(30)) == ((2, 15, 27), (2, 7, 15, 22, 27))
     for layers in range(1, 40):
         assert set(eagle3_layers(layers)) <= set(dflash_layers(layers)) <= set(range(layers))

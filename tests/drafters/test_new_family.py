@@ -15,7 +15,7 @@ from speculator.export import export
 
 
 def test_a_family_from_one_file_trains_decodes_and_is_stored(train, tmp_path, monkeypatch, refusal):
-    monkeypatch.setitem(REGISTRY, "medusa", "drafters.medusa:Medusa")
+    monkeypatch.setitem(REGISTRY, "medusa", "medusa:Medusa")
     run = tmp_path / "run"
     flags = {"drafter": "medusa", "n_speculator_heads": 2, "speculator_width": None, "draft_vocab_size": 200}
     weights, metrics = train(run, **flags, learning_rate=0.03)

@@ -15,7 +15,7 @@ from fms_fsdp.options import parse
 from speculator.commands import train as train_command
 from speculator.drafters.stored import Speculator
 from speculator.export import export
-from speculator.export.targets import warn_if_unservable
+from speculator.export.engines import warn_if_unservable
 from speculator.settings.train import TrainConfig
 
 

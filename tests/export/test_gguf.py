@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from fms_fsdp.errors import UserError
 from speculator.drafters.stored import Speculator
 from speculator.export import export, load_exported, serving_command
-from speculator.export.gguf.base import can_convert, write_base
+from speculator.export.gguf.writing import can_convert, write_base
 
 DEEP = {"num_hidden_layers": 8}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -36,7 +36,7 @@ def load(folder, base):
 @pytest.mark.parametrize("variant", ["eagle3", "dflash", "dflash-sliding", "dspark", "llama"])
 @torch.no_grad()
 def test_an_export_reads_back(variant, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("speculator.export.gguf.drafter.PRECISION", "F32")
+    monkeypatch.setattr("speculator.export.gguf.writing.PRECISION", "F32")
     base, drafter = exported(model, tmp_path, variant, fc_norm=False)
     again, trace = load(tmp_path, base), read(base, drafter, random_tokens(1, 12))
     logits = unrolled_logits(again, trace)[..., torch.searchsorted(again.vocabulary, drafter.vocabulary)]

@@ -95,7 +95,7 @@ def test_other_trainers_dspark_configs_mean_what_they_do_in_vllm(tmp_path, top, 
     assert load(tmp_path / "ours").shape == drafter.shape
 
 
-def test_a_bfloat16_model_with_tied_tables_trains_in_float32_with_two(tmp_path):
+def test_a_bfloat16_model_with_a_tied_lm_head_trains_in_float32_untied(tmp_path):
     tiny_model(tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path)
     drafter = load(tmp_path)
     assert all(p.dtype == torch.float32 and p.requires_grad for p in drafter.parameters())
@@ -112,17 +112,17 @@ def test_a_bfloat16_model_with_tied_tables_trains_in_float32_with_two(tmp_path):
         ("eagle3", "sglang", {}, {"d2t": lambda x: x["d2t"] + 500}, "ascending tokens"),
         ("eagle3", "sglang", {}, {"t2d": lambda x: ~x["t2d"]}, "different tokens"),
         ("eagle3", "sglang", {}, {"fc.weight": lambda x: x["fc.weight"] / 0}, "not finite"),
-        ("eagle3", "sglang", {}, {"fc.weight": lambda x: x["fc.weight"].to(torch.int8)}, "quantised"),
+        ("eagle3", "sglang", {}, {"fc.weight": lambda x: x["fc.weight"].to(torch.int8)}, "quantized"),
         ("eagle3", "sglang", {"eagle_aux_hidden_state_layer_ids": [0, 1]}, {}, "vLLM read"),
         ("eagle3", "sglang", {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
         ("eagle3", "sglang", {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "dynamic"),
         ("eagle3", "sglang", {"rope_scaling": {"rope_type": "llama3"}}, {}, "RoPE"),
-        ("eagle3", "sglang", {"hidden_size": "wide"}, {}, "hidden_size.*whole number"),
+        ("eagle3", "sglang", {"hidden_size": "wide"}, {}, "hidden_size.*valid integer"),
         ("eagle3", "sglang", {"intermediate_size": 7}, {}, "where its config means"),
         ("eagle3", "speculators", {"norm_before_residual": None}, {}, "norm_before_residual is missing"),
         ("eagle3", "speculators", {"eagle_aux_hidden_state_layer_ids": [2, 40]}, {}, "lie among"),
         ("eagle3", "speculators", {"speculators_model_type": "peagle"}, {}, "peagle"),
-        ("eagle3", "speculators", {"transformer_layer_config": []}, {}, "an object"),
+        ("eagle3", "speculators", {"transformer_layer_config": []}, {}, "transformer_layer_config.*valid dictionary"),
         ("dflash", "sglang", {"layer_types": ["sliding_attention"] * 2}, {}, "sliding_window is missing"),
         ("dflash", "sglang", {"layer_types": ["linear_attention"] * 2}, {}, "layer_types"),
         ("dspark", "sglang", {"dflash_config": {"projector_type": "domino"}}, {}, "domino"),

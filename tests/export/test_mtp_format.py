@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 import torch
-from drafting import random_tokens, unrolled_logits
+from drafting import random_tokens, read, unrolled_logits
 from mtp_models import (
     INDEX,
     LAYERS,
@@ -26,11 +26,11 @@ from tiny import save_tiny, tiny_tokenizer
 
 from fms_fsdp.errors import UserError
 from speculator.cli import main
-from speculator.drafters.mtp.fp8_blocks import FP8, dequantized, requantized
+from speculator.drafters.mtp.checkpoint import FP8, dequantized, requantized
 from speculator.drafters.mtp.head import MTP, stored_head
 from speculator.drafters.stored import Speculator, read_speculator
 from speculator.export import export
-from speculator.export.formats.merged_adapter import check_mergeable
+from speculator.export.formats.mtp import check_mergeable
 
 HEAD = "mtp.", f"model.layers.{LAYERS}."
 PREFIX = HEAD[1]
@@ -72,9 +72,7 @@ def model(tmp_path):
 @torch.no_grad()
 def assert_transformers_agrees(folder, drafter):
     base, tokens = opened(folder)[0], random_tokens(1, 12)
-    ours = unrolled_logits(drafter, base.read(tokens, torch.zeros_like(tokens), tokens >= 0, drafter.aux_layers), [8])[
-        0, 0
-    ]
+    ours = unrolled_logits(drafter, read(base, drafter, tokens), [8])[0, 0]
     torch.testing.assert_close(ours, mtp_model_logits(folder, tokens, 8), atol=2e-4, rtol=1e-4)
     return ours
 

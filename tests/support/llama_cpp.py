@@ -14,7 +14,7 @@ import httpx2
 import pytest
 from transformers import AutoTokenizer
 
-from speculator.export.gguf.base import write_base
+from speculator.export.gguf.writing import write_base
 
 # scripts/test.sh installs conda-forge's build. LLAMA_CPP_BIN names the folder of a newer one.
 INSTALLED = os.environ.get("LLAMA_CPP_BIN") or Path(__file__).parents[2] / ".venv/llama.cpp/bin"

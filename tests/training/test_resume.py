@@ -21,7 +21,7 @@ from fms_fsdp.base.loading.fingerprint import model_fingerprint
 from fms_fsdp.base.loading.pretrained import load_tokenizer
 from speculator.cli import main
 from speculator.drafters.stored import Speculator
-from speculator.export.formats.transformers import add_tokenizer
+from speculator.export.formats.llama import add_tokenizer
 from speculator.storage.plan_file import ASKED, read_plan, write_plan
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan import resume

@@ -7,7 +7,9 @@ this circuit (an induction head) by itself, but it readily improves one that is 
 import torch
 from torch import Tensor
 
-from speculator.drafters.layers.transformer import Attention, TransformerShape
+from fms_fsdp.arithmetic import ceil_div
+from speculator.drafters.layers.shapes import TransformerShape
+from speculator.drafters.layers.transformer import Attention
 from speculator.drafters.layers.whitening import whitening
 
 FITTED_TOKENS = 8192  # of a draft vocabulary; tokenizers number their commoner pieces first
@@ -37,7 +39,7 @@ def _chosen_heads(attention: Attention) -> list[tuple[int, int]]:
     different columns of the state, beside a mark."""
     query, key, *_ = _by_head(attention)
     room = (attention.o_proj.out_features - 1) // attention.head_width - 1
-    count = min(max(2, -(-len(key) // 3)), len(key), room)
+    count = min(max(2, ceil_div(len(key), 3)), len(key), room)
     return [(index, index * len(query) // len(key)) for index in range(count)]
 
 

@@ -50,7 +50,7 @@ class TokenMatrix(nn.Module):
         if self.frozen is None:
             self.weight.div_(sizes)[:, : len(values)] = values
         else:
-            # A column of the base table makes way for a constant.
+            # A column of the base matrix makes way for a constant.
             self.frozen.div_(sizes)[:, 0] = 1
             self.weight[0, : len(values)] = values
 

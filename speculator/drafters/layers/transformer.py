@@ -1,7 +1,6 @@
 """The Llama layer, with Qwen3's norms of queries and keys as an option. Modules bear the names that engines load."""
 
-import math
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,66 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.llama.modeling_llama import LlamaMLP
 
-from fms_fsdp.errors import UserError
-from speculator.drafters.interface import FamilyShape
-from speculator.drafters.layers.heads import choose_heads, feed_forward_ranks, most_ranks
-from speculator.settings.drafter import DrafterSettings
+from speculator.drafters.layers.shapes import TransformerShape
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, [..., 1, head width]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TransformerShape(FamilyShape):
-    inner_width: int  # of the feed-forward network
-    layers: int
-    heads: int
-    key_heads: int
-    head_width: int
-    qk_norm: bool = False
-    eps: float = 1e-6
-    rope_theta: float = 1e6  # slow turns leave most of a head free to match tokens at any distance
-    rope_scaling: dict[str, Any] | None = None  # transformers' parameters, where a published drafter has them
-    # In these layers a draft sees only so many of the text's last positions.
-    sliding_layers: tuple[int, ...] = ()
-    sliding_window: int | None = None
-
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window if layer in self.sliding_layers else None
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {
-            "speculator_width": self.width,
-            "speculator_layers": self.layers,
-            "speculator_attention_heads": self.heads,
-        }
-
-
-def common_shape(config: Any, settings: DrafterSettings, width: int, widest: int | None = None) -> dict[str, Any]:
-    """The fields of a new drafter's shape that every family chooses alike. `widest` is the width of a head."""
-    if settings.speculator_width not in (None, width):
-        raise UserError(f"This drafter is as wide as its base model, {width}. Leave out --speculator_width.")
-    widest = widest or (128 if width >= max(2048, 128 * most_ranks(config)) else 64)
-    return {
-        **settings.common(config),
-        **choose_heads(config, width, settings.speculator_attention_heads, widest),
-        "width": width,
-        "layers": settings.layers,
-        "inner_width": rounded_up(8 * width / 3, math.lcm(64, feed_forward_ranks(config))),
-    }
-
-
-def rounded_up(size: float, step: int) -> int:
-    return math.ceil(size / step) * step
-
-
-def sliding_shape(window: int | None, layers: int) -> dict[str, Any]:
-    return {"sliding_window": window, "sliding_layers": tuple(range(layers)) if window else ()}
-
-
-def clamped_layers(layers: int, wanted: tuple[int, ...]) -> tuple[int, ...]:
-    """Engines give a layer's states once and in the model's order, and not all can give the embedding's."""
-    return tuple(sorted({min(max(layer, 1), layers - 1) for layer in wanted}))
+def rope_frequencies(head_width: int, theta: float, scaling: dict[str, Any] | None) -> tuple[Tensor, float]:
+    """Also gives the factor of the cosines and sines."""
+    if not scaling:
+        return theta ** -(torch.arange(0, head_width, 2) / head_width), 1.0
+    longest = int(scaling["factor"] * scaling.get("original_max_position_embeddings", 2048))
+    parameters = scaling | {"rope_theta": theta}
+    config = LlamaConfig(head_dim=head_width, rope_parameters=parameters, max_position_embeddings=longest)
+    return ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config)
 
 
 class Rotary:
@@ -76,14 +30,7 @@ class Rotary:
 
     def __init__(self, shape: TransformerShape) -> None:
         with torch.device("cpu"):
-            frequencies, self.gain = shape.rope_theta ** -(torch.arange(0, shape.head_width, 2) / shape.head_width), 1.0
-            if shape.rope_scaling:
-                parameters = {**shape.rope_scaling, "rope_theta": shape.rope_theta}
-                longest = int(parameters["factor"] * parameters.get("original_max_position_embeddings", 2048))
-                config = LlamaConfig(
-                    head_dim=shape.head_width, rope_parameters=parameters, max_position_embeddings=longest
-                )
-                frequencies, self.gain = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
+            frequencies, self.gain = rope_frequencies(shape.head_width, shape.rope_theta, shape.rope_scaling)
         self.frequencies = torch.cat([-frequencies, frequencies])
 
     def __call__(self, positions: Tensor) -> Rotation:
@@ -98,12 +45,7 @@ def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), sin)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
-
+class RMSNorm(nn.RMSNorm):
     def forward(self, state: Tensor) -> Tensor:
         return F.rms_norm(state.float(), state.shape[-1:], self.weight.float(), self.eps).to(self.weight.dtype)
 
@@ -135,17 +77,6 @@ class Attention(nn.Module):
         self.q_proj.weight.copy_(keys.repeat_interleave(groups, dim=0).flatten(0, 1) * strength)
 
 
-class FeedForward(nn.Module):
-    def __init__(self, shape: TransformerShape) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(shape.width, shape.inner_width, bias=False)
-        self.up_proj = nn.Linear(shape.width, shape.inner_width, bias=False)
-        self.down_proj = nn.Linear(shape.inner_width, shape.width, bias=False)
-
-    def forward(self, state: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(state)) * self.up_proj(state))
-
-
 class Layer(nn.Module):
     """The families differ in what they attend to, so they call its parts and then `finish`."""
 
@@ -154,7 +85,8 @@ class Layer(nn.Module):
         self.input_layernorm = RMSNorm(shape.width, shape.eps)
         self.self_attn = Attention(shape, input_width or shape.width)
         self.post_attention_layernorm = RMSNorm(shape.width, shape.eps)
-        self.mlp = FeedForward(shape)
+        sizes = {"hidden_size": shape.width, "intermediate_size": shape.inner_width}
+        self.mlp = LlamaMLP(SimpleNamespace(**sizes, hidden_act="silu", mlp_bias=False))
 
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
         state = residual + self.self_attn.o_proj(attended)

@@ -5,6 +5,7 @@ transformers computes the projections, norms, rotations and routing. Its attenti
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -23,25 +24,20 @@ IMPLEMENTATION = "speculator_drafts"
 ATTENTION_VARIANTS = "sliding_window", "softcap", "s_aux"
 
 
+@dataclass
 class DraftAttention:
     """The attention of one call of the layer, which keeps the keys and values that the call made.
 
     Without `own`, the inputs are text, and become `shared`. With it, each input is the next token of a path.
     """
 
-    # No dataclass, since FSDP would hand the layer a copy.
-    def __init__(
-        self,
-        shared: Any,
-        own: Any,
-        visible: Visibility | Tensor,
-        store: Callable[[Tensor], Tensor] | None = None,
-        anchors: Anchors | None = None,
-    ) -> None:
-        """`store` adds the inputs to an earlier text, and gives it all. Given `anchors`, only those attend."""
-        self.shared, self.own, self.visible, self.store, self.anchors = shared, own, visible, store, anchors
+    shared: Any
+    own: Any
+    visible: Visibility | Tensor
+    store: Callable[[Tensor], Tensor] | None = None  # adds the inputs to an earlier text, and gives it all
+    anchors: Anchors | None = None  # if given, only these attend
 
-    def __call__(self, query: Tensor, keys_values: Tensor) -> Tensor:
+    def attend(self, query: Tensor, keys_values: Tensor) -> Tensor:
         if self.own is not None:
             self.own = torch.cat([self.own, keys_values[:, :, None]], dim=2)
         else:
@@ -59,14 +55,13 @@ def run_layer(layer: nn.Module, rotary: nn.Module, hidden: Tensor, positions: Te
         return attention.anchors.pick(values) if side == "in" else attention.anchors.put_back(values, hidden.shape[1])
 
     feed_forward = layer.get_submodule("mlp")
-    with tapping(
-        {"in": Tap(feed_forward, input=True), "out": Tap(feed_forward)} if attention.anchors else {}, anchors_only
-    ):
+    taps = {"in": Tap(feed_forward, input=True), "out": Tap(feed_forward)} if attention.anchors else {}
+    with tapping(taps, anchors_only):
         output = layer(
             hidden,
             attention_mask=hidden.new_empty(0, 1, 0, 0),  # `attention` knows what is visible
             position_embeddings=rotary(hidden, positions),
-            draft_attention=attention,
+            draft_attention=attention.attend,  # not the dataclass, of which FSDP would hand on a copy
         )
     return output[0] if isinstance(output, tuple) else output
 
@@ -132,7 +127,7 @@ def _attention(
 
 @torch.compiler.disable
 def _experts(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Two grouped products over the tokens sorted by expert. transformers' own version ignores autocast, and its
+    """Two grouped matmuls over the tokens sorted by expert. transformers' own version ignores autocast, and its
     gradients add up in no fixed order."""
     if module.has_bias or module.is_transposed:
         raise NotImplementedError("experts with biases or transposed weights")

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
 
+from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.base.loading.files import CONFIG, ModelFiles
 from fms_fsdp.base.loading.pretrained import explaining
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import read_json
-from speculator.drafters.mtp.fp8_blocks import FP8, Block, dequantized, requantized
+from speculator.drafters.stored import INDEX, name_mismatch, tensor_files
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # Each layout's names for the parts of our module. They follow a prefix: `mtp.` for Qwen, and for DeepSeek and GLM that
 # of one more layer than the model has.
 LAYOUTS = {
@@ -37,7 +38,10 @@ LAYOUTS = {
 # Never read or changed: copies of the embedding and LM head, in whose place engines put the model's own, and the
 # indexer of sparse attention.
 UNUSED = re.compile(r"\.(embed_tokens|shared_head\.head|indexer)\.")
-SCALES = "_scale_inv"  # after the name of a matrix in FP8
+# DeepSeek-V3 stores a matrix in FP8, and under its name with this ending one scale for each block.
+SCALES = "_scale_inv"
+FP8, MANTISSA_BITS = torch.float8_e4m3fn, 3
+Block = tuple[int, int]
 PLAIN_TYPES = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -51,21 +55,14 @@ class StoredHead:
     prefix: str
     parts: dict[str, str]
 
-    def check(self, weights: Mapping[str, Tensor]) -> None:
-        """That the head can be read as these weights, which may be on the meta device."""
-        self._check_names(weights)
-        for name, piece in self._pieces(weights):
-            self._values(name, piece.shape)
-
-    def read_into(self, weights: Mapping[str, Tensor]) -> None:
-        self._check_names(weights)
-        for name, piece in self._pieces(weights):
+    def read(self, weights: Mapping[str, Tensor]) -> None:
+        """Into these weights. Where they are on the meta device, this only checks that it can."""
+        for name, piece in self._checked_pieces(weights).items():
             piece.copy_(self._values(name, piece.shape))
 
     def changed(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The checkpoint's tensors that these weights change, under its names and in its types."""
-        self._check_names(weights)
-        return self.as_stored(self._pieces(weights))
+        return self.as_stored(self._checked_pieces(weights).items())
 
     def as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """Those of these tensors that differ from the checkpoint's of the same name, in its types."""
@@ -93,13 +90,12 @@ class StoredHead:
             raise UserError(f"{self.model} lacks {filename}, which its {INDEX} names. Download the model again.")
         return found
 
-    def _check_names(self, weights: Mapping[str, Tensor]) -> None:
-        wanted = dict(self._pieces(weights)).keys()
+    def _checked_pieces(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        pieces = dict(self._pieces(weights))
         held = {name for name in self.shards if name.startswith(self.prefix) and not UNUSED.search(name)}
-        extra = held - wanted - {name + SCALES for name in wanted}
-        faults = {"lacks": wanted - held, "has the unexpected": extra}
-        if found := [f"{verb} {min(names)}" for verb, names in faults.items() if names]:
-            raise self.unusable(" and ".join(found))
+        if fault := name_mismatch(pieces.keys(), held - {name + SCALES for name in pieces}):
+            raise self.unusable(fault)
+        return pieces
 
     def _pieces(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Each tensor of the checkpoint, with the view of ours that holds it. We stack the experts; most do not."""
@@ -121,7 +117,7 @@ class StoredHead:
             raise self.unusable(f"has {name} of {list(stored.shape)} where {list(shape)} is needed")
         if name + SCALES in self.shards:
             scales, block = self.tensor(name + SCALES), self._block()
-            blocks = tuple(-(-length // size) for length, size in zip(shape, block))
+            blocks = tuple(map(ceil_div, shape, block))
             if stored.dtype != FP8 or stored.ndim != 2 or scales.shape != blocks or scales.dtype not in PLAIN_TYPES:
                 raise self.unusable(f"has {name} with scales, but not in FP8 blocks of {list(block)}")
             stored = dequantized(stored, scales, block)
@@ -147,7 +143,7 @@ def find_head(model: str) -> StoredHead | None:
         files = ModelFiles.named(model)
         if adapted := files.adapted_model():
             return find_head(adapted)
-        shards = {} if files.gguf_file else _shards(files)
+        shards = {} if files.gguf_file else tensor_files(files)
     for prefix, parts in LAYOUTS.items():
         projection = re.compile(f"({prefix}){re.escape(parts['eh_proj'])}")
         heads = sorted({found[1] for name in shards if (found := projection.match(name))})
@@ -159,12 +155,26 @@ def find_head(model: str) -> StoredHead | None:
     return None
 
 
-def _shards(files: ModelFiles) -> dict[str, str]:
-    if whole := files.find(WEIGHTS):
-        with safe_open(whole, "pt") as weights:
-            return dict.fromkeys(weights.keys(), WEIGHTS)
-    index = files.find(INDEX)
-    shards = read_json(index).get("weight_map") if index else {}
-    if not isinstance(shards, dict) or not all(isinstance(x, str) and Path(x).name == x for x in shards.values()):
-        raise UserError(f"{index} does not map tensors to files in its folder. Download the model again.")
-    return shards
+def dequantized(values: Tensor, scales: Tensor, block: Block) -> Tensor:
+    return values.float() * _spread(scales, block, values.shape)
+
+
+def requantized(matrix: Tensor, scales: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+    """The values and scales of a matrix that was fine-tuned from one with these `scales`.
+
+    Fine-tuning moves most weights by less than half of FP8's step, so rounding to the nearest would undo it. Rounding
+    up or down at random, by how near each is, keeps it on average.
+    """
+    matrix, limits = matrix.float(), torch.finfo(FP8)
+    largest = F.max_pool2d(matrix.abs()[None], block, ceil_mode=True)[0]
+    # A block that outgrew its scale doubles it, which leaves its other values on the grid, and a power of two as one.
+    growth = (largest / (limits.max * scales.float())).nan_to_num(1).clamp(min=1).log2().ceil().exp2()
+    scales = (scales * growth).to(scales.dtype)
+    values = (matrix / _spread(scales, block, matrix.shape)).nan_to_num(0).double()
+    step = (values.abs().clamp(min=limits.tiny).log2().floor() - MANTISSA_BITS).exp2()
+    chance = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), dtype=values.dtype)
+    return ((values / step + chance).floor() * step).clamp(limits.min, limits.max).to(FP8), scales
+
+
+def _spread(scales: Tensor, block: Block, shape: torch.Size) -> Tensor:
+    return scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]

@@ -39,20 +39,24 @@ class MTP(Drafter):
     Shape = MTPShape
     learning_rate = 1e-4
     reduces_vocabulary = False  # engines give it the model's own LM head
+    aux_layers = (FINAL,)
 
     embedding: Tensor
     head: Tensor
 
     def __init__(self, shape: MTPShape) -> None:
         super().__init__(shape)
-        for table in "embedding", "head":
-            self.register_buffer(table, torch.empty(shape.vocab_size, shape.width))
+        for name in "embedding", "head":
+            self.register_buffer(name, torch.empty(shape.vocab_size, shape.width))
         self.enorm, self.hnorm, self.norm = (new_norm(shape.architecture) for _ in range(3))
         self.eh_proj = nn.Linear(2 * shape.width, shape.width, bias=False)
         self.layer = new_layer(shape.architecture)
         self.rotary = new_rotary(shape.architecture)
         if shape.freeze_experts:
             _freeze_experts(self.layer)
+        routed = shape.architecture.get("num_experts_per_tok", 1)
+        stacks = [weight for weight in self.parameters() if weight.ndim == 3]
+        self.idle_parameters = sum(stack.shape[1:].numel() * (len(stack) - routed) for stack in stacks)
 
     @classmethod
     def shape_for(cls, config: Any, settings: DrafterSettings) -> MTPShape:
@@ -74,7 +78,7 @@ class MTP(Drafter):
                 drafter.begin(cache, torch.zeros(2, dtype=torch.long), features)
         except Exception as error:  # another architecture's code may raise any kind
             raise stored.unusable(f"is a {config.model_type} layer that cannot be run here ({error})") from None
-        stored.check(drafter.own_weights())
+        stored.read(drafter.own_weights())
 
     @classmethod
     def pretrained(cls, base: BaseDescription, shape: MTPShape) -> Self | None:
@@ -91,7 +95,7 @@ class MTP(Drafter):
             frozen = shape.freeze_experts and blank.ndim == 3
             dtype = base.embedding.dtype if frozen else torch.float32
             weights[name] = torch.empty(blank.shape, dtype=dtype, device=base.device)
-        stored.read_into(weights)
+        stored.read(weights)
         vocabulary = torch.arange(shape.vocab_size, device=base.device)
         drafter.load_state_dict(weights | {"vocabulary": vocabulary}, strict=False, assign=True)
         return drafter.initialize(base.embedding, base.head.weight).to(base.device)
@@ -102,15 +106,6 @@ class MTP(Drafter):
 
     def own_weights(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.state_dict().items() if name not in BORROWED}
-
-    @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return (FINAL,)
-
-    @property
-    def idle_parameters(self) -> int:
-        routed = self.shape.architecture.get("num_experts_per_tok", 1)
-        return sum(stack.shape[1:].numel() * (len(stack) - routed) for stack in self.parameters() if stack.ndim == 3)
 
     def heads(self) -> list[Tensor]:
         return [self.head]

@@ -1,1 +1,1 @@
-"""A file for each safetensors format, and what they share."""
+"""A file for each family, which writes it in each of its formats and reads it back."""

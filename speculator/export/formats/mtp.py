@@ -1,32 +1,35 @@
 """The base model's own checkpoint, with a fine-tuned MTP head in the place of its own, and any adapter merged in."""
 
+import hashlib
 import json
 import logging
 import re
-import shlex
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from fms_fsdp.base.loading.adapters import MERGE_IT
+from fms_fsdp.base.loading.adapters import MERGE_IT, apply_adapter
 from fms_fsdp.base.loading.files import CONFIG, ModelFiles
-from fms_fsdp.base.loading.pretrained import explaining
+from fms_fsdp.base.loading.pretrained import empty_model, explaining, load_config
+from fms_fsdp.base.loading.quantized import method_of
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, check_replaceable, read_json, replacing_folder, write_json
 from speculator.drafters.model_card import write_model_card
-from speculator.drafters.mtp.checkpoint import INDEX, StoredHead, find_head
+from speculator.drafters.mtp.checkpoint import StoredHead, find_head
 from speculator.drafters.mtp.head import stored_head
-from speculator.drafters.stored import Speculator
-from speculator.export.converter import Writer
-from speculator.export.formats.merged_adapter import merged_weights
+from speculator.drafters.stored import INDEX, Speculator
+from speculator.export.formats.common import HEAD
+from speculator.export.serving import serving_command
 
 log = logging.getLogger(__name__)
 # What loaders read beside the weights, and the terms. Anything else in a model's folder may be private.
@@ -38,7 +41,6 @@ MODEL_FILES = (
     *(CONFIG, INDEX, "generation_config.json", "*processor_config.json", "hf_quant_config.json"),
     *("quantize_config.json", "LICEN[CS]E*", "NOTICE*"),
 )
-HEAD = "lm_head.weight"
 
 
 def write(speculator: Speculator, output: Path) -> None:
@@ -70,27 +72,10 @@ def write(speculator: Speculator, output: Path) -> None:
                 _rewrite(stored.path(shard), partial / shard, {k: x for k, x in changes.items() if places[k] == shard})
             else:
                 _link(stored.path(shard).resolve(), partial / shard)
-        write_model_card(speculator.describe(), partial, command(speculator, "."))
+        write_model_card(speculator.describe(), partial, serving_command(speculator, "mtp", "."))
     log.info("Changed %d tensors, in %d of %d shards.", len(changes), len(rewritten), len(shards))
     if any((output / shard).is_symlink() for shard in shards):
         log.info("The other shards are symbolic links into %s. To move the export, copy it with `cp -rL`.", source)
-
-
-def vllm_command(speculator: Speculator, path: str) -> str:
-    options = {"method": "mtp", "num_speculative_tokens": speculator.drafter.shape.depth}
-    return shlex.join(["vllm", "serve", path, "--speculative-config", json.dumps(options)])
-
-
-def sglang_command(speculator: Speculator, path: str) -> str:
-    depth = speculator.drafter.shape.depth
-    # SGLang counts the token that the draft starts from.
-    options = {"algorithm": "NEXTN", "num-steps": depth, "eagle-topk": 1, "num-draft-tokens": depth + 1}
-    flags = [f"--model-path={path}", *(f"--speculative-{name}={value}" for name, value in options.items())]
-    return shlex.join(["python", "-m", "sglang.launch_server", *flags])
-
-
-def command(speculator: Speculator, path: str) -> str:
-    return f"{vllm_command(speculator, path)}\n# or\n{sglang_command(speculator, path)}"
 
 
 def _folder(files: ModelFiles) -> Path:
@@ -115,15 +100,6 @@ def _own_files(folder: Path) -> list[Path]:
     code = _matching(folder, {f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', maps)})
     with explaining(str(folder)):
         return [*files, *code, *(Path(imported) for file in code for imported in get_relative_import_files(file))]
-
-
-def _adapter_changes(name: str, stored: StoredHead, trust_remote_code: bool) -> dict[str, Tensor]:
-    dtype = stored.tensor(f"{stored.prefix}{stored.parts['norm']}weight").dtype  # a norm is never quantized
-    merged = merged_weights(name, stored.files, dtype, trust_remote_code)
-    new = {key: merged.pop(key) for key in merged.keys() - stored.shards.keys()}
-    if strays := new.keys() - {HEAD}:
-        raise UserError(f"The adapter {name} changes {min(strays)}, which its model's checkpoint lacks. {MERGE_IT}")
-    return stored.as_stored(merged.items()) | new
 
 
 def _untie(folder: Path, shard: str) -> None:
@@ -171,4 +147,36 @@ def _link(shard: Path, target: Path) -> None:
     shutil.copyfile(shard, target)
 
 
-CONVERTERS = {"mtp": Writer(write, command)}
+def check_mergeable(name: str, config: Any) -> None:
+    if method_of(config) not in (None, "fp8") and ModelFiles.named(name).adapted_model():
+        raise UserError(
+            f"An mtp export is the whole model, and the adapter {name} cannot be merged into {method_of(config)} "
+            f"weights. {MERGE_IT} Or train with --drafter=eagle3."
+        )
+
+
+def _adapter_changes(name: str, stored: StoredHead, trust_remote_code: bool) -> dict[str, Tensor]:
+    """The tensors that the adapter `name` changes, a vision tower's too, as the checkpoint holds them."""
+    dtype = stored.tensor(f"{stored.prefix}{stored.parts['norm']}weight").dtype  # a norm is never quantized
+    check_mergeable(name, load_config(name, trust_remote_code))
+    empty = empty_model(name, dtype, trust_remote_code)
+    with explaining(name):
+        arguments = stored.files.arguments | {"config": empty.config, "dtype": dtype, "use_safetensors": True}
+        model = type(empty).from_pretrained(stored.files.repository, **arguments)
+        before = {key: _digest(tensor) for key, tensor in model.state_dict().items()}
+        model = apply_adapter(model, ModelFiles.named(name))
+    changed = {key: tensor for key, tensor in model.state_dict().items() if _digest(tensor) != before.get(key)}
+    head = model.get_output_embeddings().weight
+    if head is model.get_input_embeddings().weight:
+        changed.pop(HEAD, None)
+    elif getattr(empty.config, "tie_word_embeddings", False):  # the adapter has parted them
+        changed[HEAD] = head.detach()
+    merged = revert_weight_conversion(model, changed)
+    new = {key: merged.pop(key) for key in merged.keys() - stored.shards.keys()}
+    if strays := new.keys() - {HEAD}:
+        raise UserError(f"The adapter {name} changes {min(strays)}, which its model's checkpoint lacks. {MERGE_IT}")
+    return stored.as_stored(merged.items()) | new
+
+
+def _digest(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).digest()

@@ -1,37 +1,25 @@
 """A Llama-like model as llama.cpp's GGUF file, from transformers' config and tensor names, and back."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter, quants
+from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFReader, GGUFWriter, get_tensor_name_map, quants
 from torch import Tensor
-from transformers import LlamaConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fms_fsdp.errors import UserError
+from speculator.drafters.layers.transformer import rope_frequencies
 
-MODULES = {
-    "embed_tokens": "token_embd",
+# llama.cpp's names for the modules that Qwen3's `model` lacks.
+OTHER_MODULES = {
     "lm_head": "output",
-    "norm": "output_norm",
     "fc": "fc",
     "input_norm": "enc.output_norm",
     "hidden_norm": "enc.output_norm",
+    "layers.0.hidden_norm": "blk.0.attn_norm_2",
     "markov_head.markov_w1": "markov_w1",
     "markov_head.markov_w2": "markov_w2",
     "confidence_head.proj": "conf_proj",
-}
-LAYER_MODULES = {
-    "input_layernorm": "attn_norm",
-    "hidden_norm": "attn_norm_2",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
 }
 # In these llama.cpp rotates neighbouring columns of a head, where transformers rotates its two halves.
 ROTATE_NEIGHBOURS = "llama", "eagle3"
@@ -56,25 +44,29 @@ def new_file(path: Path, architecture: str, config: dict[str, Any]) -> GGUFWrite
 
 
 def finish_file(writer: GGUFWriter, config: dict[str, Any], tensors: dict[str, Tensor], precision: str) -> None:
-    """Matrices take `precision`, such as F16 or Q8_0. They are converted one at a time."""
+    """Matrices take `precision`, such as F16 or Q8_0."""
     writer.add_array(SOURCE_NAMES, list(tensors))
-    named = {_gguf_name(name): (name, tensor) for name, tensor in tensors.items()}
-    if config["rope_parameters"]["rope_type"] != "default":
-        named["rope_freqs.weight"] = "", _rope_divisors(config)
-    kinds = [_kind(tensor, precision) for _, tensor in named.values()]
-    for (name, (_, tensor)), kind in zip(named.items(), kinds):
-        size = int(np.prod(quants.quant_shape_to_byte_shape(tensor.shape, kind)))
-        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for (name, tensor), kind in zip(named.values(), kinds):
+    modules = get_tensor_name_map(MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    width, rope = _head_width(config), config["rope_parameters"]
+    for name, tensor in tensors.items():
         if name == OFFSETS:  # llama.cpp wants the token ids themselves
-            writer.write_tensor_data((tensor + torch.arange(len(tensor))).numpy())
+            writer.add_tensor(name, (tensor + torch.arange(len(tensor))).numpy())
             continue
         if writer.arch in ROTATE_NEIGHBOURS and name.endswith(ROTATED):
-            tensor = tensor.unflatten(0, (-1, 2, _head_width(config) // 2)).transpose(1, 2).flatten(0, 2)
-        writer.write_tensor_data(quants.quantize(tensor.detach().cpu().float().contiguous().numpy(), kind))
+            tensor = tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+        fits = tensor.ndim == 2 and (precision != "Q8_0" or tensor.shape[1] % 32 == 0)
+        kind = GGMLQuantizationType[precision if fits else "F32"]
+        # The writer holds every tensor, so those of a base model in float16 must not be copied.
+        values = tensor.detach().to("cpu", torch.float16 if kind.name == "F16" else torch.float32).contiguous()
+        module, _, part = name.removeprefix("model.").rpartition(".")
+        module = OTHER_MODULES.get(module) or modules[f"model.{module}"]
+        writer.add_tensor(f"{module}.{part}", quants.quantize(values.numpy(), kind), raw_dtype=kind)
+    if rope["rope_type"] != "default":  # by how much the scaling slows each frequency
+        plain, scaled = (rope_frequencies(width, rope["rope_theta"], scaling)[0] for scaling in (None, rope))
+        writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
     writer.close()
 
 
@@ -97,30 +89,5 @@ def read_file(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} is damaged, or not from `speculator export` ({error}). Export it again.") from None
 
 
-def _gguf_name(name: str) -> str:
-    module, _, part = name.removeprefix("model.").rpartition(".")
-    if found := re.fullmatch(r"layers\.(\d+)\.(.+)", module):
-        return f"blk.{found[1]}.{LAYER_MODULES[found[2]]}.{part}"
-    return f"{MODULES[module]}.{part}" if module else name
-
-
-def _kind(tensor: Tensor, precision: str) -> GGMLQuantizationType:
-    if not tensor.is_floating_point():
-        return GGMLQuantizationType.I64
-    fits = tensor.ndim == 2 and (precision != "Q8_0" or tensor.shape[1] % 32 == 0)
-    return GGMLQuantizationType[precision if fits else "F32"]
-
-
 def _head_width(config: dict[str, Any]) -> int:
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-
-
-def _rope_divisors(config: dict[str, Any]) -> Tensor:
-    """By how much the scaling slows each frequency."""
-    width, rope = _head_width(config), config["rope_parameters"]
-    scaled = LlamaConfig(
-        head_dim=width, rope_parameters=rope, max_position_embeddings=config["max_position_embeddings"]
-    )
-    return (
-        rope["rope_theta"] ** -(torch.arange(0, width, 2) / width) / ROPE_INIT_FUNCTIONS[rope["rope_type"]](scaled)[0]
-    )

@@ -10,7 +10,7 @@ from speculator.drafters import FAMILIES
 from speculator.drafters.draft_vocabulary import weight_sizes
 from speculator.drafters.interface import Drafter
 from speculator.export.engines import check_family, check_servable, families_served
-from speculator.export.formats.merged_adapter import check_mergeable
+from speculator.export.formats.mtp import check_mergeable
 from speculator.settings.drafter import DrafterSettings
 from speculator.settings.train import TrainConfig
 

@@ -1,4 +1,4 @@
-"""IBM's layout of the MLP speculator, for vLLM and Text Generation Inference."""
+"""IBM's layout of the MLP speculator, for vLLM and Text Generation Inference, and Arctic Inference's form of it."""
 
 import torch
 from torch import Tensor
@@ -6,21 +6,17 @@ from torch import Tensor
 from speculator.drafters.interface import Drafter
 from speculator.drafters.mlp import MLP, MLPShape
 from speculator.drafters.stored import Speculator
-from speculator.export.converter import Contents, Converter
-from speculator.export.formats.vllm_options import vllm_command
-from speculator.export.formats.vocabulary import whole_head
-from speculator.export.source import MOST_STEPS, Fields, Source
+from speculator.export.formats.common import Contents, base_architectures, plain_config, whole_head
+from speculator.export.source import Count, Few, Source
 
-ARCHITECTURE = "MLPSpeculatorPreTrainedModel"
+ARCHITECTURES = FMS, ARCTIC = "MLPSpeculatorPreTrainedModel", "ArcticMLPSpeculatorPreTrainedModel"
 PREFIX = "speculator."
 
 
-def contents(speculator: Speculator) -> Contents:
+def for_fms(speculator: Speculator) -> Contents:
     drafter, shape = speculator.drafter, speculator.drafter.shape
-    config = {
+    config = plain_config(speculator, FMS) | {
         "model_type": "mlp_speculator",
-        "architectures": [ARCHITECTURE],
-        "base_model_name_or_path": speculator.base_model,
         "vocab_size": shape.vocab_size,
         "emb_dim": shape.base_width,
         "inner_dim": shape.width,
@@ -35,27 +31,23 @@ def contents(speculator: Speculator) -> Contents:
     return config, {PREFIX + name: whole_head(drafter, x) if name.startswith("head.") else x for name, x in weights}
 
 
-def command(speculator: Speculator, path: str) -> str:
-    return vllm_command(speculator, "mlp_speculator", path)
-
-
-def recognises(config: Fields) -> bool:
-    architectures = config.items("architectures", str) or [ARCHITECTURE]
-    return config.get("model_type") == "mlp_speculator" and ARCHITECTURE in architectures
+def for_arctic(speculator: Speculator) -> Contents:
+    config, tensors = for_fms(speculator)
+    return config | {"architectures": [ARCTIC], "base_model_archs": base_architectures(speculator)}, tensors
 
 
 def load(source: Source) -> Drafter:
     config = source.config
-    vocab_size, base_width = config.count("vocab_size"), config.count("emb_dim")
+    vocab_size, base_width = config.read("vocab_size", Count), config.read("emb_dim", Count)
     source.check_base(vocab_size=vocab_size, hidden_size=base_width)
     shape = MLPShape(
-        depth=config.count("n_predict", most=MOST_STEPS),
+        depth=config.read("n_predict", Few),
         vocab_size=vocab_size,
         draft_vocab_size=vocab_size,
         base_width=base_width,
-        width=config.count("inner_dim", 0, least=0) or base_width,
-        tie_weights=config.flag("tie_weights", False),
-        scale_input=config.flag("scale_input", False),
+        width=config.read("inner_dim", Count) if config.get("inner_dim") else base_width,
+        tie_weights=config.read("tie_weights", bool, False),
+        scale_input=config.read("scale_input", bool, False),
     )
     source.rename(lambda name: name.removeprefix(PREFIX))
     if shape.tie_weights:
@@ -70,6 +62,3 @@ def _drop_tied_copies(tensors: dict[str, Tensor], depth: int) -> None:
         for name in map(pattern.format, range(first + 1, depth)):
             if name in tensors and torch.equal(tensors[name], tensors.setdefault(pattern.format(first), tensors[name])):
                 del tensors[name]
-
-
-CONVERTERS = {"mlp": Converter(contents, command, recognises, load)}

@@ -1,0 +1,113 @@
+"""The shape of a transformer drafter. Engines split it over the base model's ranks, and give each of its layers the
+cache of one of the base model's, so a new one's heads and sizes follow from those."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fms_fsdp.arithmetic import ceil_div, round_up
+from fms_fsdp.base.models.architecture import first_number, layer_caches
+from fms_fsdp.errors import UserError
+from speculator.drafters.interface import FamilyShape
+from speculator.settings.drafter import DrafterSettings
+
+USUAL_KEY_HEADS = 8  # one for each GPU of a node
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerShape(FamilyShape):
+    inner_width: int  # of the feed-forward network
+    layers: int
+    heads: int
+    key_heads: int
+    head_width: int
+    qk_norm: bool = False
+    eps: float = 1e-6
+    rope_theta: float = 1e6  # slow turns leave most of a head free to match tokens at any distance
+    rope_scaling: dict[str, Any] | None = None  # transformers' parameters, where a published drafter has them
+    # In these layers a draft sees only so many of the text's last positions.
+    sliding_layers: tuple[int, ...] = ()
+    sliding_window: int | None = None
+
+    @classmethod
+    def new(cls, config: Any, settings: DrafterSettings, width: int, widest: int | None = None, **own: Any) -> Self:
+        """With the family's `own` fields. `widest` is the head size that the family likes."""
+        if settings.speculator_width not in (None, width):
+            raise UserError(f"This drafter is as wide as its base model, {width}. Leave out --speculator_width.")
+        widest = widest or (128 if width >= max(2048, 128 * most_ranks(config)) else 64)
+        heads = _choose_heads(config, width, settings.speculator_attention_heads, widest)
+        # The base model splits only where its own feed-forward network does.
+        ranks = math.gcd(most_ranks(config), _count(config, "intermediate_size"))
+        inner_width = round_up(ceil_div(8 * width, 3), math.lcm(64, ranks))
+        sliding_layers = tuple(range(own["layers"])) if own.get("sliding_window") else ()
+        fields = settings.common(config) | heads | own
+        return cls(**fields, width=width, inner_width=inner_width, sliding_layers=sliding_layers)
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if layer in self.sliding_layers else None
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {
+            "speculator_width": self.width,
+            "speculator_layers": self.layers,
+            "speculator_attention_heads": self.heads,
+        }
+
+
+def clamped_layers(layers: int, wanted: tuple[int, ...]) -> tuple[int, ...]:
+    """Engines give a layer's states once and in the model's order, and not all can give the embedding's."""
+    return tuple(sorted({min(max(layer, 1), layers - 1) for layer in wanted}))
+
+
+def most_ranks(config: Any) -> int:
+    """Every tensor-parallel size of the base model divides this. Its width is the drafter's too, and transformers
+    wants the heads to divide that."""
+    heads = _count(config, "num_attention_heads") or USUAL_KEY_HEADS
+    return math.gcd(heads, config.hidden_size)
+
+
+def _choose_heads(config: Any, width: int, heads: int | None, widest: int) -> dict[str, int]:
+    """`heads` is the user's count, if any."""
+    if heads is not None and (heads < 1 or width % (2 * heads)):
+        other = "" if width % 2 else f", or give a number that divides {width // 2}"
+        raise UserError(
+            f"A width of {width} cannot be split into {heads} attention heads of even width. Leave out "
+            f"--speculator_attention_heads{other}."
+        )
+    step = math.gcd(most_ranks(config), heads or width)
+    sizes = [size for size in _divisors(step) if _splits(_count(config, "num_key_value_heads") or step, size)]
+    # GPUs come in powers of two.
+    room = {size: _key_columns(config, size) for size in sizes if size.bit_count() == 1}
+    if heads is None:
+        # 128 and 64 are the widths that every engine's attention kernels take.
+        head_width = next((n for n in (128, 64, 32, 16, 8, 4) if n <= min(widest, width, *room.values())), 2)
+        heads = max([step, *(n for n in _divisors(width) if n % step == 0 and n * head_width <= width)])
+    else:
+        head_width = width // heads
+    fitting = [
+        count
+        for count in _divisors(heads)
+        if all(_splits(count, size) for size in sizes)
+        and all(max(count // size, 1) * head_width <= columns for size, columns in room.items())
+    ]
+    key_heads = USUAL_KEY_HEADS if USUAL_KEY_HEADS in fitting else max(fitting, default=1)
+    return {"heads": heads, "key_heads": key_heads, "head_width": head_width}
+
+
+def _splits(key_heads: int, ranks: int) -> bool:
+    """Engines give a key head to several ranks when there are too few to go round."""
+    return key_heads % ranks == 0 or ranks % key_heads == 0
+
+
+def _key_columns(config: Any, ranks: int) -> int:
+    """What one rank keeps for a token's keys, in the attention layer that keeps least."""
+    sizes = [cache.per_token // 2 for cache in layer_caches(config, ranks) if cache.per_token]
+    return min(sizes, default=config.hidden_size)
+
+
+def _count(config: Any, name: str) -> int:
+    return math.gcd(*(first_number(layer, name) for layer in config.per_layer_config))
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]

@@ -1,0 +1,120 @@
+"""A drafter for llama.cpp, with its base model where we can convert that."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from gguf import GGUFWriter
+
+from fms_fsdp.base.generation import Request, Turn, generate
+from fms_fsdp.base.loading.files import ModelFiles
+from fms_fsdp.base.loading.load import load_base
+from fms_fsdp.base.loading.options import BaseOptions
+from fms_fsdp.base.loading.pretrained import load_model
+from fms_fsdp.base.loading.quantized import quantization_of
+from fms_fsdp.data.prompts import Prompt
+from fms_fsdp.folders import check_replaceable, recorded_checksums, replacing_folder, write_json
+from fms_fsdp.mesh import World
+from speculator.drafters import family_of
+from speculator.drafters.model_card import write_model_card
+from speculator.drafters.stored import Speculator
+from speculator.export.formats import dflash, eagle3, llama
+from speculator.export.gguf.file import finish_file, new_file
+from speculator.export.gguf.vocabulary import add_tokenizer, copy_tokenizer, splitter
+from speculator.export.serving import BASE_GGUF, serving_command
+from speculator.export.source import GGUF_FILE
+
+log = logging.getLogger(__name__)
+# A draft need not be exact, and a drafter's step takes the time to read its weights.
+PRECISION = "Q8_0"
+# config.json is that of these formats, which is how the export is read back.
+CONTENTS = {"eagle3": eagle3.for_speculators, "dflash": dflash.for_speculators, "llama": llama.for_transformers}
+SAMPLE_PROMPT, SAMPLE_ROWS, SAMPLE_TOKENS = "Explain something that few people know.", 8, 48
+# The base models that we convert, each with the kinds of RoPE that it may have. Others need llama.cpp's converter.
+BASE_ARCHITECTURES = {"llama": ("default", "llama3"), "qwen2": ("default",), "qwen3": ("default",)}
+MOST_WEIGHTS = 10e9
+
+
+def write(speculator: Speculator, output: Path) -> None:
+    check_replaceable(output, is_export)
+    family, base = family_of(speculator.drafter), ModelFiles.named(speculator.base_name)
+    tokenizer = None if base.gguf_file else speculator.tokenizer()
+    if family == "eagle3" and (speculator.drafter.shape.fc_norm or speculator.drafter.shape.norm_output):
+        speculator = _without_own_norms(speculator)
+    config, tensors = CONTENTS[family](speculator)
+    layers = config.get("transformer_layer_config", config)
+    tensors.pop("t2d", None)
+    with replacing_folder(output) as partial:
+        writer = new_file(partial / GGUF_FILE, layers["model_type"] if family == "llama" else family, layers)
+        if base.gguf_file:
+            copy_tokenizer(writer, base.folder() / base.gguf_file)
+        else:
+            add_tokenizer(writer, tokenizer, speculator.base_config)
+        _add_settings(writer, family, speculator.drafter.shape)
+        finish_file(writer, layers, tensors, PRECISION)
+        if not base.gguf_file and can_convert(speculator.base_config, tokenizer):
+            write_base(speculator.base_name, tokenizer, partial / BASE_GGUF)
+        write_json(partial / "config.json", config)
+        write_model_card(speculator.describe(), partial, serving_command(speculator, "gguf", "."))
+
+
+def is_export(folder: Path) -> bool:
+    return GGUF_FILE in recorded_checksums(folder)
+
+
+def can_convert(config: Any, tokenizer: Any) -> bool:
+    if config.model_type not in BASE_ARCHITECTURES or quantization_of(config):
+        return False
+    width = config.hidden_size
+    return (
+        config.rope_parameters["rope_type"] in BASE_ARCHITECTURES[config.model_type]
+        and config.hidden_act == "silu"
+        and not getattr(config, "use_sliding_window", False)
+        and not getattr(config, "attention_bias", False)
+        and config.num_hidden_layers * width * (3 * config.intermediate_size + 4 * width) < MOST_WEIGHTS
+        and splitter(tokenizer) is not None
+    )
+
+
+def write_base(name: str, tokenizer: Any, path: Path, precision: str = "F16") -> None:
+    model = load_model(name, torch.float16 if precision == "F16" else torch.float32)
+    config = model.config.to_dict()
+    writer = new_file(path, config["model_type"], config)
+    add_tokenizer(writer, tokenizer, model.config)
+    if templates := tokenizer.chat_template:
+        named = isinstance(templates, dict)
+        writer.add_chat_template([{"name": key, "template": x} for key, x in templates.items()] if named else templates)
+    finish_file(writer, config, dict(model.named_parameters()), precision)
+
+
+def _without_own_norms(speculator: Speculator) -> Speculator:
+    log.warning(
+        "llama.cpp's EAGLE-3 has neither fc_norm nor norm_output, so the base model is run to fold them into the "
+        "weights. That loses a little acceptance: evaluate the export, or train with --engine=llama.cpp."
+    )
+    drafter: Any = speculator.drafter
+    options = BaseOptions(speculator.base_name, trust_remote_code=speculator.trust_remote_code)
+    base = load_base(replace(options, tokenizer_path=speculator.tokenizer_path), World())
+    turn = Turn(Prompt.from_text(SAMPLE_PROMPT).tokens(base.tokenizer), SAMPLE_TOKENS)
+    sample = generate(base, [Request([turn], [row]) for row in range(SAMPLE_ROWS)], drafter.aux_layers)
+    return replace(speculator, drafter=drafter.cpu().with_one_input_norm(sample), figures={})
+
+
+def _add_settings(writer: GGUFWriter, family: str, shape: Any) -> None:
+    if family != "llama":
+        writer.add_array(f"{family}.target_layers", list(shape.taps))
+    if family == "eagle3":
+        writer.add_uint32("eagle3.target_hidden_size", shape.width)
+        writer.add_bool("eagle3.norm_before_fc", shape.norm_before_fc)
+        writer.add_bool("eagle3.norm_before_residual", shape.norm_before_residual)
+    if family == "dflash":
+        writer.add_uint32("dflash.block_size", shape.block)
+        writer.add_mask_token_id(shape.mask_token)
+        writer.add_bool("dflash.sample_from_anchor", shape.sample_from_anchor)
+        writer.add_bool("dflash.has_confidence_head", shape.confidence_head)
+        writer.add_causal_attention(bool(shape.causal_layers))
+        if shape.sliding_layers:
+            writer.add_sliding_window(shape.sliding_window + 1)  # llama.cpp counts the token that the draft starts from
+            writer.add_sliding_window_pattern([layer in shape.sliding_layers for layer in range(shape.layers)])
