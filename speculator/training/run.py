@@ -17,8 +17,6 @@ from fms_fsdp.data.stream.shards import digest
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.optim.replica import within
-from speculator.drafters import FAMILIES, family_of
-from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
 from speculator.export.engines import check_servable
 from speculator.settings.train import TrainConfig
@@ -95,7 +93,9 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     with folder.noting_failure():
         loop.run(position)
 
-    speculator = replace(speculator, drafter=_unsharded(drafter, within("drafter.", trainer.replica.weights())))
+    unsharded = start.blank()
+    unsharded.load_state_dict(within("drafter.", trainer.replica.weights()), assign=True)
+    speculator = replace(speculator, drafter=unsharded.eval())
     if world.leader:
         if position != trained:
             folder.evaluation.unlink(missing_ok=True)  # of earlier weights
@@ -192,10 +192,3 @@ def _schedule(plan: Plan, start: Start) -> TrainConfig:
     plan.record.settings = asdict(replace(config, drafter=start.family, **start.settings))
     plan.save()
     return config
-
-
-def _unsharded(drafter: Drafter, weights: dict[str, torch.Tensor]) -> Drafter:
-    with torch.device("meta"):
-        plain = FAMILIES[family_of(drafter)](drafter.shape)
-    plain.load_state_dict(weights, assign=True)
-    return plain.eval()

@@ -58,8 +58,7 @@ class Start:
 
     @property
     def aux_layers(self) -> tuple[int, ...]:
-        with torch.device("meta"):
-            return FAMILIES[self.family](self.shape).aux_layers
+        return self.blank().aux_layers
 
     def build(
         self, base: BaseDescription, corpus: Corpus | None, source: TraceSource, config: TrainConfig, world: World
@@ -71,21 +70,22 @@ class Start:
             # Every rank reads these, since a sharded base model needs them all in each forward pass.
             sample = sample_of(source, SAMPLES_PER_DIMENSION * base.config.hidden_size, config, world)
             torch.manual_seed(config.seed)
-            drafter = self._initialized(base, corpus, sample) if world.leader else self._blank()
+            drafter = self._initialized(base, corpus, sample) if world.leader else self.blank()
         elif self.new_vocabulary:
-            drafter = self._with_new_vocabulary(self.existing, base, corpus) if world.leader else self._blank()
+            drafter = self._with_new_vocabulary(self.existing, base, corpus) if world.leader else self.blank()
         else:
             return self._holding(self.existing.state_dict())
         if world.size > 1:
             broadcast_weights(drafter, world, held=[base.embedding, base.head.weight])
         return drafter
 
-    def _blank(self) -> Drafter:
+    def blank(self) -> Drafter:
+        """With no weights."""
         with torch.device("meta"):
             return FAMILIES[self.family](self.shape)
 
     def _holding(self, weights: dict[str, Tensor]) -> Drafter:
-        drafter = self._blank()
+        drafter = self.blank()
         # Copies, since a CPU's matmuls round by the alignment of their memory, and that of a mapped file is arbitrary.
         drafter.load_state_dict(
             {name: x if backend_of(x.device).has_own_memory else x.clone() for name, x in weights.items()}, assign=True

@@ -23,7 +23,7 @@ class Plan:
     """`config` holds what the user gave, then what an earlier start of this run chose, then what this one chooses."""
 
     def __init__(self, given: TrainConfig, folder: RunFolder, world: World, reasons: bool = False) -> None:
-        self.folder, self.world, self._reasons = folder, world, reasons
+        self.folder, self.world = folder, world
         record = world.from_leader(read_plan(folder))  # every rank reads it, so that a refusal is everyone's
         self.has_weights = world.any(folder.has_weights(record.run_id))
         if not world.any(self.has_weights or folder.has_text()):
@@ -42,8 +42,9 @@ class Plan:
             log.warning("--minutes has no effect with --num_steps. Give --num_steps=none for a time budget.")
         if given.stage2_share is not None and given.stage2_start_step is not None:
             log.warning("--stage2_share has no effect with --stage2_start_step.")
-        self.given, self.budgeted = given, given.num_steps is None
-        self.config = self._with_earlier_choices(given)
+        self.given = given
+        self.budgeted = given.num_steps is None
+        self.config = with_defaults(self._with_earlier_choices(given), world, reasons)
 
     def _without_own_counts(self, given: TrainConfig) -> TrainConfig:
         """A count of ours that has come back through --config, or that an extension replaced, is no request."""
@@ -106,7 +107,7 @@ class Plan:
         record.facts[ASKED] = kept(given)
 
     def _with_earlier_choices(self, given: TrainConfig) -> TrainConfig:
-        record, world = self.record, self.world
+        record = self.record
         counts = {name: record.settings.get(name) for name in STEP_COUNTS}
         config = fill(fill(given, **counts, corpus_tokens=record.facts.get("corpus_tokens")), **record.chosen)
         if config.recipe is None and (values := recipe_values(config)):
@@ -116,8 +117,7 @@ class Plan:
             )
         if config.num_steps is None:
             record.minutes = record.minutes or given.minutes or MINUTES
-        config = replace(config, minutes=record.minutes or None)
-        return with_defaults(config, world, self._reasons)
+        return replace(config, minutes=record.minutes or None)
 
     @property
     def run_id(self) -> str:
