@@ -41,8 +41,8 @@ class Extension:
 @pydantic.dataclasses.dataclass(config=pydantic.ConfigDict(extra="forbid"))
 class PlanRecord:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
-    minutes: float = 0  # the whole budget, extensions included; 0 for a run of --num_steps
-    seconds_spent: float = 0
+    minutes: float = 0.0  # the whole budget, extensions included; 0 for a run of --num_steps
+    seconds_spent: float = 0.0
     chosen: dict[str, Any] = field(default_factory=dict)  # for the settings that the user left unset
     facts: dict[str, Any] = field(default_factory=dict)  # what a resume must match
     settings: dict[str, Any] = field(default_factory=dict)  # all of them, once the steps are known
