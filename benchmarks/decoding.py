@@ -15,9 +15,9 @@ from benchmarks.setting import Setting
 from fms_fsdp.backends.timing import now, seconds_for
 from fms_fsdp.backends.x86.recording import Recording
 from fms_fsdp.base.models.interface import BaseModel
-from speculator.decoding.costs import measure_costs
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
+from speculator.decoding.tree import measure_costs
 from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.evaluation.measure import evaluate
 from speculator.storage.locate import find_speculator

@@ -9,7 +9,6 @@ import pytest
 import speculator
 from fms_fsdp.data.stream import rows as stream
 from speculator.cli import main
-from speculator.decoding import frozen_drafter
 
 
 @pytest.fixture
@@ -64,8 +63,7 @@ def test_a_finished_run_is_known_as_such_and_can_be_extended(v1, capsys):
     assert after[:40] == before and len(after) == 44 and after[40] < before[0]
 
 
-def test_the_speculator_drafts_as_it_did(v1, monkeypatch):
-    monkeypatch.setattr(frozen_drafter, "can_pack", lambda device: False)  # packing rounds the stored weights
+def test_the_speculator_drafts_as_it_did(v1):
     expected = json.loads(Path("run/evaluation.json").read_text())
     decoder = speculator.load("run/speculator", base_dtype="fp32", device="cpu")
     result = decoder.evaluate(

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.generation import largest, within_top_p
 from fms_fsdp.base.models.cache import KVCache
@@ -17,9 +17,13 @@ from fms_fsdp.base.models.footprint import PREFILL_TOKENS
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.errors import UserError
-from speculator.decoding.costs import measure_costs, padded_size, run_tree
-from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy
+from speculator.decoding.drafting import Drafting, Strategy
+from speculator.decoding.frozen_drafter import FrozenDrafter
+from speculator.decoding.tree import measure_costs, padded_size
 from speculator.drafters.interface import Drafter
+
+# From the logits at a tree's nodes and their positions in the text, a function that gives the token after a node.
+Picker = Callable[[Tensor, list[int]], Callable[[int], int]]
 
 
 @dataclass(frozen=True)
@@ -30,35 +34,24 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0  # below 1, all
 
-    # True where a pick depends on those before it, so that a tree's nodes cannot all be picked at once.
-    in_order: ClassVar[bool] = False
-
-    def pick(self, logits: Tensor, position: int) -> int:
-        return int(self._best(logits[None], [position]))
-
     def picker(self, logits: Tensor, positions: list[int]) -> Callable[[int], int]:
-        """The token after each node of a tree. A GPU picks at all nodes together, so that the host waits once."""
-        if logits.is_cpu or self.in_order:
-            return lambda node: self.pick(logits[node], positions[node])
-        return self._best(logits, positions).tolist().__getitem__
+        """A GPU picks at all nodes together, in one host sync. A CPU picks only at those that are reached."""
+        if backend_of(logits.device).is_asynchronous:
+            return self._scores(logits, positions).max(-1).indices.tolist().__getitem__
+        return lambda node: int(self._scores(logits[node, None], [positions[node]]).numpy().argmax())
 
-    def _best(self, logits: Tensor, positions: list[int]) -> Tensor:
-        """The noise depends on the position alone, so a seed gives one text with any draft or none.
+    def _scores(self, logits: Tensor, positions: list[int]) -> Tensor:
+        """The highest is the pick. The noise depends on the position alone, so a seed gives one text with any draft.
 
         With Gumbel noise, rounding matters only at a near-tie. A cumulative sum would move every rare token's place.
         """
-        if self.temperature:
-            noise = [_gumbel_noise(self.seed, position, logits.shape[1], logits.device) for position in positions]
-            logits = self._likeliest(logits.double() / self.temperature) + torch.stack(noise)
-        # torch's own is slow on a CPU.
-        return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.max(-1).indices
-
-    def _likeliest(self, logits: Tensor) -> Tensor:
-        """In the order of vLLM and transformers: the temperature, then top-k, then top-p."""
-        if self.top_k < 1 and self.top_p == 1:
+        if not self.temperature:
             return logits
-        best, tokens = largest(logits, self.top_k if self.top_k > 0 else logits.shape[1])
-        return torch.full_like(logits, -torch.inf).scatter_(1, tokens, within_top_p(best, self.top_p))
+        logits, size = logits.double() / self.temperature, logits.shape[1]
+        if self.top_k > 0 or self.top_p < 1:  # after the temperature, as in vLLM and transformers
+            best, tokens = largest(logits, self.top_k if self.top_k > 0 else size)
+            logits = torch.full_like(logits, -torch.inf).scatter_(1, tokens, within_top_p(best, self.top_p))
+        return logits + torch.stack([_gumbel_noise(self.seed, position, size, logits.device) for position in positions])
 
 
 @lru_cache(32)  # the deeper positions of a tree come up again in the next
@@ -68,7 +61,7 @@ def _gumbel_noise(seed: int, position: int, size: int, device: torch.device) -> 
 
 @dataclass(frozen=True)
 class Pass:
-    """What one pass of the base model gave."""
+    """What one forward pass of the base model gave."""
 
     tokens: list[int]  # all but the last were drafted
     drafted: int  # the tree's size
@@ -95,43 +88,41 @@ def room_after(base: BaseDescription, prompt: list[int], max_new_tokens: int) ->
     return min(max_new_tokens, base.context_length - len(prompt))
 
 
-def decode(base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling) -> Iterator[Pass]:
-    """The passes that answer a prompt. The first reads the prompt, and each later one verifies a tree."""
+def decode(
+    base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling, picker: Picker | None = None
+) -> Iterator[Pass]:
+    """The forward passes that answer a prompt. The first is the prefill, and each later one verifies a tree."""
     # Where a rejected draft cannot be taken back, none is made.
     strategy = strategy if base.rolls_back else Strategy()
-    return base.inference_mode()(_decode)(base, strategy, prompt, sampling)
-
-
-def _decode(base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling) -> Iterator[Pass]:
     end = len(prompt) + room_after(base, prompt, sampling.max_new_tokens)
+    return base.inference_mode()(_passes)(base, strategy, prompt, end, picker or sampling.picker)
+
+
+def _passes(base: BaseModel, strategy: Strategy, prompt: list[int], end: int, picker: Picker) -> Iterator[Pass]:
     with base.borrowed_cache(end + padded_size(base, len(strategy.costs))) as cache:
-        yield from _passes(base, strategy, prompt, sampling, cache, end)
-
-
-def _passes(
-    base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling, cache: KVCache, end: int
-) -> Iterator[Pass]:
-    drafting = Drafting(strategy)
-    hidden, features = read_prompt(base, strategy, prompt, cache)
-    first = sampling.pick(base.logits(hidden)[0], len(prompt))
-    text, latest = [*prompt, first], Pass([first], 0, features)
-    yield latest
-    while len(text) < end and text[-1] not in base.end_tokens:
-        tree, past = drafting.propose(text, latest.features, end - len(text) - 1), cache.length
-        states = run_tree(base, tree, cache, strategy.aux_layers)
-        logits = base.logits(states[FINAL][0, : len(tree.tokens)])
-        path, tokens = tree.verify(sampling.picker(logits, [len(text) + depth for depth in tree.depths]))
-        kept = next((count for count, token in enumerate(tokens, 1) if token in base.end_tokens), len(tokens))
-        cache.keep_slots(past, [past + node for node in path[:kept]])
-        accepted = upload(torch.tensor(path[:kept]), base.device)
-        latest = Pass(tokens[:kept], len(tree.tokens) - 1, strategy.features(states)[0, accepted])
-        text += latest.tokens
+        drafting = Drafting(strategy)
+        hidden, features = _prefill(base, strategy, prompt, cache)
+        latest = Pass([picker(base.logits(hidden), [len(prompt)])(0)], 0, features)
+        text = prompt + latest.tokens
         yield latest
+        while len(text) < end and text[-1] not in base.end_tokens:
+            past = cache.length
+            tree = drafting.propose(text, latest.features, end - len(text) - 1)
+            states = tree.run(base, cache, strategy.aux_layers)
+            logits = base.logits(states[FINAL][0, : len(tree.tokens)])
+            path, tokens = tree.verify(picker(logits, [len(text) + depth for depth in tree.depths]))
+            kept = next((count for count, token in enumerate(tokens, 1) if token in base.end_tokens), len(tokens))
+            cache.keep_slots(past, [past + node for node in path[:kept]])
+            accepted = upload(torch.tensor(path[:kept]), base.device)
+            latest = Pass(tokens[:kept], len(tree.tokens) - 1, strategy.features(states)[0, accepted])
+            text += latest.tokens
+            yield latest
 
 
-def read_prompt(base: BaseModel, strategy: Strategy, prompt: list[int], cache: KVCache) -> tuple[Tensor, Tensor]:
-    """The last hidden state, and the drafter's features of all. A long prompt is read in parts."""
-    tokens, positions, features = torch.tensor([prompt]), torch.arange(len(prompt)), []
+def _prefill(base: BaseModel, strategy: Strategy, prompt: list[int], cache: KVCache) -> tuple[Tensor, Tensor]:
+    """The last hidden state, and the drafter's features of all. A long prompt goes in chunks."""
+    tokens, positions = torch.tensor([prompt]), torch.arange(len(prompt))
+    features = []
     for part in positions.split(PREFILL_TOKENS):
         visible = (part[:, None] >= positions[: part[-1] + 1])[None] if cache.length else None
         states = base.run(tokens[:, part], part[None], visible, cache, strategy.aux_layers)
@@ -145,7 +136,8 @@ def replay(strategy: Strategy, prompt: list[int], answer: list[int], features: T
 
     The text does not depend on the draft, so one answer and its features serve to score any strategy.
     """
-    text, drafting, known = prompt + answer, Drafting(strategy), len(prompt) + 1
+    drafting = Drafting(strategy)
+    text, known = prompt + answer, len(prompt) + 1
     latest = Pass(answer[:1], 0, features[: len(prompt)])
     yield latest
     while known < len(text):

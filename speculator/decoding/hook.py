@@ -50,10 +50,10 @@ class GenerateHook:
                 "beams, and returns tokens alone. Leave that out, or call generate without custom_generate."
             )
         text = _Text(input_ids, logits_processor, stopping_criteria, generation_config.do_sample, more.get("streamer"))
-        sampling = _Delegated(max_new_tokens=generation_config.max_length - input_ids.shape[1], choose=text.extend)
+        sampling = Sampling(generation_config.max_length - input_ids.shape[1])
         with self.turns.take():
             base, strategy = self._ready_for(model)
-            for _ in decode(base, strategy, input_ids[0].tolist(), sampling):
+            for _ in decode(base, strategy, input_ids[0].tolist(), sampling, text.picker):
                 if text.finished:
                     break
         if text.streamer is not None:
@@ -70,15 +70,12 @@ class GenerateHook:
         state = _state_of(model)
         if model not in self.ready or self.ready[model][0] != state:
             self.ready.pop(model, None)
-            self.ready[model] = state, *self._prepare(model)
+            base = choose_path(StaticModel.sharing_weights(model))
+            base.end_tokens = frozenset()  # the stopping criteria decide
+            speculator = find_speculator(self.speculator_path, base)
+            check_fit(speculator, base)
+            self.ready[model] = state, base, speculative_strategy(base, speculator.drafter, self.tree_size)
         return self.ready[model][1:]
-
-    def _prepare(self, model: Any) -> tuple[BaseModel, Strategy]:
-        base = choose_path(StaticModel.sharing_weights(model))
-        base.end_tokens = frozenset()  # the stopping criteria decide
-        speculator = find_speculator(self.speculator_path, base)
-        check_fit(speculator, base)
-        return base, speculative_strategy(base, speculator.drafter, self.tree_size)
 
 
 @dataclass
@@ -92,7 +89,10 @@ class _Text:
     streamer: Any
     finished: bool = False
 
-    def extend(self, logits: Tensor) -> int:
+    def picker(self, logits: Tensor, positions: list[int]) -> Callable[[int], int]:
+        return lambda node: self._extend(logits[node])
+
+    def _extend(self, logits: Tensor) -> int:
         if self.finished:
             return NO_TOKEN
         scores = self.processors(self.tokens, logits[None].to(self.tokens.device, torch.float32, copy=True))
@@ -102,15 +102,6 @@ class _Text:
         if self.streamer is not None:
             self.streamer.put(token.cpu())
         return int(token)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Delegated(Sampling):
-    in_order = True
-    choose: Callable[[Tensor], int]
-
-    def pick(self, logits: Tensor, position: int) -> int:
-        return self.choose(logits)
 
 
 @cache

@@ -45,5 +45,5 @@ def left_out(model: str, sampling: Sampling) -> dict[str, Any]:
 
 def left_out_sentence(settings: dict[str, Any]) -> str:
     listed = ", ".join(f"{name}={value}" for name, value in settings.items())
-    cure = " --generation_config follows its temperature, top_p and top_k." * bool(settings.keys() & FOLLOWED)
+    cure = " --generation_config follows its temperature, top_p and top_k." if settings.keys() & FOLLOWED else ""
     return f"The model's generation config has {listed}, which an engine may apply and this left out.{cure}"

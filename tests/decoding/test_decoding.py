@@ -70,8 +70,9 @@ def test_a_seed_gives_one_sampled_text_with_any_draft():
 
 def test_rounding_does_not_change_what_a_seed_samples_from_a_large_vocabulary():
     logits, rounding = torch.randn(2, 50_000, generator=torch.Generator().manual_seed(0))
-    pick = Sampling(temperature=1.0).pick
-    assert all(pick(2 * logits, at) == pick(2 * logits + 1e-4 * rounding, at) for at in range(300))
+    both = torch.stack([2 * logits, 2 * logits + 1e-4 * rounding])
+    picks = (Sampling(temperature=1.0).picker(both, [at, at]) for at in range(300))
+    assert all(pick(0) == pick(1) for pick in picks)
 
 
 @torch.no_grad()

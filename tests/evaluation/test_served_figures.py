@@ -28,7 +28,7 @@ def test_both_samplers_have_the_distribution_of_transformers_warpers(top_k, top_
     logits, draws = torch.randn(1, 32, generator=torch.manual_seed(0)), 2000
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 32)(None, logits.double() / 0.7))[0]
     sampling = Sampling(temperature=0.7, top_k=top_k, top_p=top_p)
-    decoded = torch.tensor([sampling.pick(logits[0], position) for position in range(draws)])
+    decoded = torch.tensor([sampling.picker(logits, [position])(0) for position in range(draws)])
     batched = sample_top_k(logits.expand(draws, -1), torch.full((draws,), 0.7), torch.rand(draws), top_k or 32, top_p)
     for tokens in decoded, batched:
         counts = tokens.bincount(minlength=32)

@@ -23,7 +23,6 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.stream.packing import Piece
 from fms_fsdp.mesh import World
 from fms_fsdp.options import parse
-from speculator.decoding import frozen_drafter
 from speculator.decoding.decoder import Sampling, decode, speculative_strategy, tokens_of
 from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy
 from speculator.evaluation.answers import timed_answers
@@ -234,8 +233,8 @@ def guesses_with_and_without_graphs(family):
     drafter, random = new_drafter(base, family)[0], torch.Generator().manual_seed(0)
     on_host = SimpleNamespace(device=torch.device("cpu"), embedding=base.embedding, head=base.head)
     with (
-        patch.object(frozen_drafter, "can_pack", lambda _: False),
-        patch.dict(frozen_drafter.CACHE_BUCKET, cpu=32, cuda=32),
+        patch.multiple("fms_fsdp.backends.plain.Plain", packs=lambda *_: False, draft_cache_bucket=32),
+        patch("fms_fsdp.backends.cuda.Cuda.draft_cache_bucket", 32),
     ):
         strategies = [Strategy.chain(FrozenDrafter(drafter, where)) for where in (base, on_host)]
         strategies[1].drafter._graphs = None
