@@ -8,8 +8,8 @@ from speculator.commands.outputs import output_file
 from speculator.decoding.decoder import speculative_strategy
 from speculator.decoding.model_sampling import sampling_for
 from speculator.evaluation import measure
+from speculator.evaluation.sections import summary
 from speculator.evaluation.stored_figures import is_evaluation
-from speculator.evaluation.text_report import summary
 from speculator.settings.commands import EvaluateConfig
 
 

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from speculator.commands.outputs import output_file
-from speculator.evaluation.bench_report import read_bench
 from speculator.evaluation.html_report import Run, is_report, write_report
+from speculator.evaluation.stored_figures import read_bench
 from speculator.settings.commands import ReportConfig
 from speculator.storage.run_folder import RunFolder
 

@@ -1,12 +1,13 @@
 """One prompt's answer with all that is measured of it: decoded and timed, or generated in a batch and only scored."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fms_fsdp.backends.devices import upload
 from fms_fsdp.backends.timing import now
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.interface import BaseModel
@@ -14,30 +15,41 @@ from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
+from speculator.drafters.draft_cache import DraftCache
+from speculator.drafters.interface import Drafter
+from speculator.evaluation.figures import Answer
 
 # A prompt's tokens, and how to answer it.
 Question = tuple[list[int], Sampling]
 PlainDecoder = Callable[[list[int], Sampling], Any]
 # Both plain decoders are timed on this many prompts. One that is then this much slower is not timed further.
 RACE_PROMPTS, CLEARLY_SLOWER = 4, 1.15
-WARM_UP_TOKENS = 8  # enough for the plain pass to be captured
+WARM_UP_TOKENS = 8  # enough for the plain forward pass to be captured
 UNTIMED_ROWS, UNTIMED_TOKENS = 32, 32768
 # Two logits tie if they differ by at most this many times their dtype's relative precision.
 TIE = 2
 Generate = Callable[[Sequence[Request], Iterable[int], int], Trace]
 
 
-@dataclass(frozen=True)
-class Answer:
-    passes: list[list[int]]  # the tokens of each; the first read the prompt
-    drafted: int
-    prompt_length: int
-    chain: list[int]  # the tokens that each pass would give with the drafter's chain alone
-    lookup_passes: int
-    seconds: float = 0.0
-    plain_seconds: dict[str, float] = field(default_factory=dict)  # by decoder, for as many tokens as this answer has
-    mismatch: dict[str, Any] | None = None
-    checked_against: str | None = None
+@torch.inference_mode()
+def chain_lengths(drafter: Drafter, prompt: list[int], answer: list[int], features: Tensor) -> list[int]:
+    """How many tokens each verification gives in an engine, which drafts the likeliest token at each depth."""
+    text, cache = upload(torch.tensor(prompt + answer), features.device), DraftCache()
+    dtype = next(drafter.parameters()).dtype
+    lengths, observed, known = [], 0, len(prompt) + 1
+    while known < len(text):
+        cache.move_to(known, new := features[observed : known - 1].to(dtype))
+        state = drafter.begin(cache, text[observed:known], new)
+        accepted = 0
+        for depth, token in enumerate(text[known:-1][: drafter.shape.depth]):
+            if depth:
+                state = drafter.advance(cache, state, text[known + depth - 1, None], depth)
+            if drafter.vocabulary[drafter.logits(state["output"], depth).argmax(-1)] != token:
+                break
+            accepted += 1
+        lengths.append(accepted + 1)
+        observed, known = known - 1, known + accepted + 1
+    return lengths
 
 
 def timed_answers(base: BaseModel, strategy: Strategy, questions: list[Question]) -> Iterator[tuple[int, Answer]]:
@@ -86,7 +98,8 @@ def _timed(
 ) -> Answer:
     start = now(base.device)
     passes = list(decode(base, strategy, prompt, sampling))
-    seconds, answer = now(base.device) - start, tokens_of(passes)
+    seconds = now(base.device) - start
+    answer = tokens_of(passes)
     plain_seconds, expected = {}, {}
     for name, decoder in plain.items():
         start = now(base.device)
@@ -102,17 +115,15 @@ def _timed(
 
 def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer:
     assert strategy.drafter is not None
-    features = torch.cat([made.features for made in passes])
-    chain, lookup = (
-        [len(made.tokens) for made in replay(other, prompt, tokens_of(passes), features)][1:]
-        for other in (Strategy.chain(strategy.drafter), replace(strategy, drafter=None))
-    )
+    answer, features = tokens_of(passes), torch.cat([made.features for made in passes])
+    chain = chain_lengths(strategy.drafter.unrounded, prompt, answer, features)
+    lookup_passes = len(list(replay(replace(strategy, drafter=None), prompt, answer, features))) - 1
     drafted = sum(made.drafted for made in passes)
-    return Answer([made.tokens for made in passes], drafted, len(prompt), chain, len(lookup))
+    return Answer([made.tokens for made in passes], drafted, len(prompt), chain, lookup_passes)
 
 
 def _reference_logits(base: BaseModel, text: list[int], last: int) -> tuple[str, Tensor]:
-    """Whose they are, and the logits of one pass over the text. transformers' pass runs on none of our kernels."""
+    """Whose they are, and the logits of one forward pass over the text. transformers' uses none of our kernels."""
     tokens = torch.tensor([text], device=base.device)
     if isinstance(base, StaticModel) and not base.layout.lockstep:
         return "transformers", base.stock_logits(tokens, last)[0]

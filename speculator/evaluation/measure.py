@@ -1,15 +1,13 @@
 """Acceptance length, speed-up and mismatches, on a list of prompts."""
 
 import logging
-import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from fms_fsdp.backends import backend_of
 from fms_fsdp.base.generation import generate
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
@@ -19,66 +17,46 @@ from fms_fsdp.terminal import Progress
 from speculator.decoding.decoder import Sampling, room_after
 from speculator.decoding.drafting import Strategy
 from speculator.decoding.model_sampling import left_out
-from speculator.evaluation.answers import Answer, Question, timed_answers, untimed_answers
-from speculator.evaluation.figures import chain_figures, figures_of
+from speculator.evaluation.answers import Generate, Question, timed_answers, untimed_answers
+from speculator.evaluation.figures import Answer, chain_figures, figures_of
+from speculator.evaluation.stored_figures import EVALUATION_VERSION
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 BUILT_IN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 
 def evaluate(
-    base: BaseModel,
+    base: BaseDescription,
     strategy: Strategy,
     prompts: list[Prompt],
     sampling: Sampling,
     raw: bool = False,
     timed: bool = True,
+    served: Generate | None = None,
 ) -> dict[str, Any]:
-    if timed and base.rolls_back:
-        return measure_answers(base, strategy, partial(timed_answers, base), prompts, sampling, raw)
-    if timed:
-        log.info("This model's cache cannot take back a rejected draft, so no speed-up is timed.")
-    answer = partial(untimed_answers, partial(generate, base, top_p=sampling.top_p), base.config.vocab_size)
-    return measure_answers(base, strategy, answer, prompts, sampling, raw)
-
-
-def measure_answers(
-    base: BaseDescription,
-    strategy: Strategy,
-    answer_all: Callable[[Strategy, list[Question]], Iterator[tuple[int, Answer]]],
-    prompts: list[Prompt],
-    sampling: Sampling,
-    raw: bool = False,
-) -> dict[str, Any]:
-    questions = []
-    for number, prompt in enumerate(prompts):
-        tokens = prompt.tokens(base.tokenizer, raw)
-        try:
-            room = room_after(base, tokens, sampling.max_new_tokens)
-        except UserError as error:
-            raise UserError(f"Prompt {number + 1}, {prompt.text[:40]!r}, cannot be used. {error}") from None
-        questions.append((tokens, replace(sampling, max_new_tokens=room, seed=sampling.seed + number)))
+    """`base` is the loaded model, unless a server generates the answers, through `served`."""
+    questions = [_question(base, prompt, number, sampling, raw) for number, prompt in enumerate(prompts)]
     found: dict[int, Answer] = {}
     with Progress("Evaluating", len(prompts), "prompts") as progress:
-        for number, answer in answer_all(strategy, questions):
+        for number, answer in _answers(base, strategy, questions, timed, served):
             found[number] = answer
             progress.show(len(found))
 
     answers = [found[number] for number in range(len(prompts))]
     totals = {name: sum(answer.plain_seconds[name] for answer in answers) for name in answers[-1].plain_seconds}
     baseline = min(totals, key=totals.__getitem__, default=None)
-    greedy, drafter = not sampling.temperature, strategy.drafter
-    assert drafter is not None
+    greedy = not sampling.temperature
+    assert strategy.drafter is not None
     raced = [answer for answer in answers if "transformers" in answer.plain_seconds]
     categories: dict[str, list[Answer]] = {}
     for prompt, answer in zip(prompts, answers):
         if prompt.category:
             categories.setdefault(prompt.category, []).append(answer)
+    dtype = str(base.embedding.dtype).removeprefix("torch.")
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": EVALUATION_VERSION,
         "model": base.name,
-        "device": _describe_device(base),
+        "device": f"{backend_of(base.device).describe(base.device)}, {dtype}",
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": max(sampling.top_k, 0),
@@ -86,7 +64,7 @@ def measure_answers(
         "max_new_tokens": sampling.max_new_tokens,
         "baseline": baseline,
         **figures_of(answers, baseline, greedy),
-        **chain_figures(answers, drafter.module.shape.depth),
+        **chain_figures(answers, strategy.drafter.depth),
         "speedup_over_transformers": figures_of(raced, "transformers", greedy)["speedup"],
         "categories": {name: figures_of(own, baseline, greedy) for name, own in categories.items()},
         "checked_against": answers[-1].checked_against,
@@ -95,6 +73,28 @@ def measure_answers(
             {"prompt": p.text, "category": p.category, "spans": _spans(base, a)} for p, a in zip(prompts, answers)
         ],
     }
+
+
+def _question(base: BaseDescription, prompt: Prompt, number: int, sampling: Sampling, raw: bool) -> Question:
+    tokens = prompt.tokens(base.tokenizer, raw)
+    try:
+        room = room_after(base, tokens, sampling.max_new_tokens)
+    except UserError as error:
+        raise UserError(f"Prompt {number + 1}, {prompt.text[:40]!r}, cannot be used. {error}") from None
+    return tokens, replace(sampling, max_new_tokens=room, seed=sampling.seed + number)
+
+
+def _answers(
+    base: BaseDescription, strategy: Strategy, questions: list[Question], timed: bool, served: Generate | None
+) -> Iterator[tuple[int, Answer]]:
+    if not served:
+        assert isinstance(base, BaseModel)
+        if timed and base.rolls_back:
+            return timed_answers(base, strategy, questions)
+        if timed:
+            log.info("This model's cache cannot take back a rejected draft, so no speed-up is timed.")
+        served = partial(generate, base, top_p=questions[0][1].top_p)
+    return untimed_answers(served, base.config.vocab_size, strategy, questions)
 
 
 def _spans(base: BaseDescription, answer: Answer) -> list[tuple[str, bool]]:
@@ -110,13 +110,3 @@ def _spans(base: BaseDescription, answer: Answer) -> list[tuple[str, bool]]:
                 spans.append((text[len(shown) :], drafted))
                 shown = text
     return spans
-
-
-def _describe_device(base: BaseDescription) -> str:
-    cuda = base.device.type == "cuda"
-    name = (
-        torch.cuda.get_device_name(base.device)
-        if cuda
-        else f"{torch.get_num_threads()} {platform.machine()} CPU threads"
-    )
-    return f"{name}, {str(base.embedding.dtype).removeprefix('torch.')}"

@@ -1,69 +1,155 @@
-"""Reading back an evaluation and a run's metrics. They have no checksums, so their shape is checked."""
+"""What the reports read of an evaluation, a benchmark and a run's metrics. These files have no checksums."""
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, read_json
 from fms_fsdp.metrics import read_metrics
-from speculator.evaluation.measure import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
-_NUMBER = int | float
-_LINE = {"stage": int, "lr": _NUMBER, "loss": _NUMBER, "loss_by_depth": [_NUMBER], "accuracy_by_depth": [_NUMBER]}
-_FIGURES = {
-    **dict.fromkeys(["prompts", "acceptance_length", "chain_acceptance_length", "lookup_acceptance_length"], _NUMBER),
-    **dict.fromkeys(["speedup", "mismatches"], _NUMBER | None),
-}
-_EVALUATION = {
-    **_FIGURES,
-    "format_version": int,
-    "device": str,
-    "max_new_tokens": int,
-    "temperature": _NUMBER,
-    "categories": dict,
-    "mismatch_list": [{"prompt": str, "position": int, "logit_gap": _NUMBER}],
-    "answers": [{"prompt": str, "spans": [(str, bool)]}],
-}
-# Optional together.
-_DETAILS = {
-    **dict.fromkeys(["draft_tokens", "draft_tokens_worth_serving", "draft_tokens_worth_serving_on_cpu"], int),
-    "acceptance_by_position": [_NUMBER],
-    "context_lengths": [{"up_to": int, "chain_acceptance_length": _NUMBER}],
-    "intervals": dict.fromkeys(["acceptance_length", "chain_acceptance_length"], list | None),
-    "generation_config_left_out": dict,
-}
+EVALUATION_VERSION, BENCH_VERSION = 1, 1
+Intervals = dict[str, Annotated[list[float], Field(min_length=2)] | None]
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    lines = read_metrics(path)
-    sound = [line for line in lines if _has_shape(line, _LINE)]
-    if len(sound) < len(lines):
-        log.warning("%s has damaged lines, which are left out. Training does not depend on them.", path)
-    return sound
+class Figures(BaseModel):
+    """Of some prompts. Every table and chart calls a figure by its title here."""
+
+    prompts: int = Field(title="prompts")
+    chain_acceptance_length: float = Field(title="acceptance length")
+    acceptance_length: float = Field(title="with our tree and lookup")
+    lookup_acceptance_length: float = Field(title="lookup alone")
+    tree_size: float = Field(title="tree size")
+    speedup: float | None = Field(title="speed-up")
+    mismatches: int | None = Field(title="mismatches")
 
 
-def read_evaluation(path: Path) -> dict[str, Any]:
-    result = read_json(path)
-    check_version({"format_version": FORMAT_VERSION} | result, FORMAT_VERSION, path)
-    shape = _EVALUATION | (_DETAILS if result.keys() & _DETAILS.keys() else {})
-    if not _has_shape(result, shape) or not _has_shape(list(result["categories"].values()), [_FIGURES]):
-        raise UserError(f"{path} is damaged. Move it away, or run the training command again to measure anew.")
-    return result
+TITLES = {key: str(field.title) for key, field in Figures.model_fields.items()}
+
+
+class Mismatch(BaseModel):
+    prompt: str
+    position: int
+    logit_gap: float
+    tie: bool = False
+
+
+class Sample(BaseModel):
+    prompt: str
+    spans: list[tuple[str, bool]]
+
+
+class Context(BaseModel):
+    up_to: int
+    chain_acceptance_length: float
+
+
+class Evaluation(Figures):
+    """The first release wrote none of the keys that have a default."""
+
+    device: str
+    max_new_tokens: int
+    temperature: float
+    baseline: str | None
+    tokens_per_second: float | None
+    categories: dict[str, Figures]
+    mismatch_list: list[Mismatch]
+    answers: list[Sample]
+    checked_against: str | None = None
+    chain_acceptance_length_before: float | None = None
+    acceptance_by_position: list[float] = []
+    context_lengths: list[Context] = []
+    intervals: Intervals = {}
+    generation_config_left_out: dict[str, Any] = {}
+
+
+class Speeds(BaseModel):
+    tokens_per_second: float
+    latency_median: float
+    latency_p90: float
+    seconds_per_token: float
+
+
+class Level(Speeds):
+    """At one concurrency. A server may count no drafts, and have no baseline."""
+
+    concurrency: int
+    prompts_left_out: int
+    acceptance_length: float | None = None
+    acceptance_rate: float | None = None
+    acceptance_by_position: list[float] | None = None
+    counters: dict[str, int] | None = None
+    baseline: Speeds | None = None
+    speedup: float | None = None
+    differing_answers: int | None = None
+    intervals: Intervals
+
+
+class Bench(BaseModel):
+    format_version: int = BENCH_VERSION
+    server: str
+    baseline_server: str | None
+    engine: str | None
+    model: str
+    prompts: int
+    max_new_tokens: int
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    generation_config: bool
+    concurrencies: list[Level] = Field(min_length=1)
+    speedup_ends_at: int | None
+    failures: list[str]
+
+
+class Metrics(BaseModel):
+    """One line of them."""
+
+    step: int
+    stage: int
+    lr: float
+    loss: float
+    loss_by_depth: list[float]
+    accuracy_by_depth: list[float]
+    validation_loss: float | None = None
+    validation_acceptance_length: float | None = None
+    outside_vocabulary: float | None = None
+
+
+def read_lines(path: Path) -> list[Metrics]:
+    lines = []
+    for line in read_metrics(path):
+        try:
+            lines.append(Metrics.model_validate(line))
+        except ValidationError:
+            log.warning("Step %d of %s is damaged, and is left out. Training does not need it.", line["step"], path)
+    return lines
+
+
+def read_evaluation(path: Path) -> Evaluation:
+    return _read(path, Evaluation, EVALUATION_VERSION, "evaluate")
+
+
+def read_bench(path: Path) -> Bench:
+    return _read(path, Bench, BENCH_VERSION, "bench")
 
 
 def is_evaluation(path: Path) -> bool:
     return bool(read_evaluation(path))
 
 
-def _has_shape(value: Any, shape: Any) -> bool:
-    """A shape is a type, a dict of shapes, a tuple of them, or a list that holds the shape of every item."""
-    match shape:
-        case dict():
-            return isinstance(value, dict) and all(key in value and _has_shape(value[key], shape[key]) for key in shape)
-        case tuple():
-            return isinstance(value, list) and len(value) == len(shape) and all(map(_has_shape, value, shape))
-        case list():
-            return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
-    return isinstance(value, shape)
+def is_bench(path: Path) -> bool:
+    return bool(read_bench(path))
+
+
+def _read(path: Path, kind: type[Stored], version: int, command: str) -> Stored:
+    result = read_json(path)
+    check_version({"format_version": version} | result, version, path)
+    try:
+        return kind.model_validate(result)
+    except ValidationError:
+        raise UserError(f"{path} is damaged, or not from `{command}`. Move it away, or measure again.") from None

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fms_fsdp.base.generation import Turn
 from fms_fsdp.base.loading.names import split_revision
-from speculator.server.connection import Connection, Refused, ServerError, Transient
+from speculator.server.connection import ENGINES, Connection, Refused, ServerError, Transient, neutral_sampling
 from speculator.server.state_files import take_states
 
 log = logging.getLogger(__name__)
@@ -37,23 +37,21 @@ class Server:
 
     def __init__(self, connection: Connection, name: str, config: Any, tokenizer: Any, served_name: str | None) -> None:
         self.connection, self.name, self.config, self.tokenizer = connection, name, config, tokenizer
-        listing = connection.submit(connection.retrying(lambda _: connection.call("/v1/models"))).result()
+        card = connection.model_card(served_name, split_revision(name)[0])
+        self.model: str = card["id"]
         with self._parsing():
-            card = self._choose_card(listing["data"], served_name)
             meta = card.get("meta") or {}
-            self.model: str = card["id"]
-            self.context_length: int = int(card.get("max_model_len") or meta.get("n_ctx") or 2**31)
-        # llama.cpp gives token ids only on its own endpoint, which takes the same fields.
-        self._llama_cpp = card.get("owned_by") == "llamacpp"
-        self._takes_extra_fields = True
-        self._first: Completion | None = None
-        self._check_card(str(card.get("root") or self.model), meta.get("n_embd"))
-        self._first = self._probe()
+            self.context_length = int(card.get("max_model_len") or meta.get("n_ctx") or 2**31)
+            if meta.get("n_embd") not in (None, config.hidden_size):
+                raise self.other_model(f"{self.model} is {meta['n_embd']} wide, not {config.hidden_size}")
+        # A server that does not say what it is is asked as vLLM is, until it refuses that.
+        self._engine: str | None = ENGINES.get(str(card.get("owned_by")), "vLLM")
+        self._answers_as: str | None = None
+        self.states_folder: Path | None = None
+        first = self._probe()
+        self._answers_as = first.model
+        self.states_folder = first.states_file.parent if first.states_file else None
         connection.established = True
-
-    @property
-    def states_folder(self) -> Path | None:
-        return self._first.states_file.parent if self._first and self._first.states_file else None
 
     @property
     def extracts(self) -> bool:
@@ -74,43 +72,34 @@ class Server:
         async def ask(internal_errors: int) -> Completion:
             # llama.cpp fails on a sample that is not valid UTF-8, and would again with the same seed.
             number = int(np.random.SeedSequence([*seed, internal_errors]).generate_state(1)[0]) >> 1
-            path = "/completion" if self._llama_cpp else "/v1/completions"
-            reply = await self.connection.call(path, self._body(turn, top_k, number))
+            body = neutral_sampling(self._engine) | {"temperature": turn.temperature, "seed": number}
+            body |= {"model": self.model, "prompt": [int(token) for token in turn.given], "max_tokens": turn.limit}
+            if self._engine and top_k < self.config.vocab_size:
+                body["top_k"] = top_k
             with self._parsing():
-                made = self._from_llama_cpp(reply, turn) if self._llama_cpp else self._from_openai(reply, turn)
+                made = await (self._ask_llama_cpp if self._engine == "llama.cpp" else self._ask_openai)(body, turn)
             if made.states_file:
-                made = replace(made, states=await take_states(made.states_file, turn.given, with_states))
+                return replace(made, states=await take_states(made.states_file, turn.given, with_states))
             return made
 
-        def attempt(internal_errors: int) -> Awaitable[Completion]:
-            # An abandoned request would leave its file of hidden states behind.
-            return self.connection.to_the_end(ask(internal_errors)) if self.extracts else ask(internal_errors)
-
-        made = await self.connection.retrying(attempt)
-        if self._first and made.model != self._first.model:
-            raise ServerError(f"The server now serves {made.model}, not {self._first.model}. Start it as before.")
+        # An abandoned request would leave its file of hidden states behind.
+        connection = self.connection
+        made = await connection.retrying((lambda errors: connection.to_the_end(ask(errors))) if self.extracts else ask)
+        if self._answers_as not in (None, made.model):
+            raise ServerError(f"The server now serves {made.model}, not {self._answers_as}. Start it as before.")
         # Not every server takes stop tokens.
         stop = next((count for count, token in enumerate(made.tokens, 1) if token in turn.stop), None)
         return replace(made, tokens=made.tokens[:stop], ended=True) if stop else made
 
-    def _body(self, turn: Turn, top_k: int, seed: int) -> dict[str, Any]:
-        """Every sampler is set, since servers have defaults of their own and take more from the model's config."""
-        body = {"model": self.model, "prompt": [int(token) for token in turn.given], "max_tokens": turn.limit}
-        body |= {"temperature": turn.temperature, "seed": seed, "top_p": 1}
-        body |= {"presence_penalty": 0, "frequency_penalty": 0}
-        if self._takes_extra_fields:
-            body |= {"top_k": top_k if top_k < self.config.vocab_size else -1, "min_p": 0}
-            if self._llama_cpp:
-                body |= {"repeat_penalty": 1, "return_tokens": True}
-            else:
-                body |= {"repetition_penalty": 1, "return_token_ids": True, "stop_token_ids": sorted(turn.stop)}
-        return body
-
-    def _from_llama_cpp(self, reply: dict[str, Any], turn: Turn) -> Completion:
+    async def _ask_llama_cpp(self, body: dict[str, Any], turn: Turn) -> Completion:
+        """It gives token ids only on its own endpoint, which takes the same fields."""
+        reply = await self.connection.call("/completion", body | {"return_tokens": True})
         self._check_tokens(reply["tokens"], reply["tokens_predicted"], reply["tokens_evaluated"], turn)
         return Completion(reply["tokens"], reply["stop_type"] == "eos", reply["content"], reply.get("model"))
 
-    def _from_openai(self, reply: dict[str, Any], turn: Turn) -> Completion:
+    async def _ask_openai(self, body: dict[str, Any], turn: Turn) -> Completion:
+        own = {"return_token_ids": True, "stop_token_ids": sorted(turn.stop)} if self._engine else {}
+        reply = await self.connection.call("/v1/completions", body | own)
         choice, usage = reply["choices"][0], reply.get("usage") or {}
         if choice["finish_reason"] not in ("stop", "length"):  # vLLM aborts its requests when it shuts down
             raise Transient(f"a request ended with {choice['finish_reason']!r}")
@@ -127,42 +116,23 @@ class Server:
         path = (reply.get("kv_transfer_params") or {}).get("hidden_states_path")
         return Completion(tokens, ended, text, reply.get("model"), states_file=Path(path) if path else None)
 
-    def _check_tokens(self, tokens: list[int], written: int | None, read: int | None, turn: Turn) -> None:
-        """`written` and `read` are the server's own counts."""
+    def _check_tokens(self, tokens: list[int], generated: int | None, read: int | None, turn: Turn) -> None:
+        """`generated` and `read` are the server's own counts."""
         if read not in (None, len(turn.given)):
             raise self._invalid(f"it read {read} tokens of a prompt of {len(turn.given)}")
-        if not 0 < len(tokens) <= turn.limit or written not in (None, len(tokens)):
-            raise self._invalid(f"it gave {len(tokens)} tokens and counted {written}, under a limit of {turn.limit}")
+        if not 0 < len(tokens) <= turn.limit or generated not in (None, len(tokens)):
+            raise self._invalid(f"it gave {len(tokens)} tokens and counted {generated}, under a limit of {turn.limit}")
         if not all(isinstance(token, int) and 0 <= token < self.config.vocab_size for token in tokens):
             raise self._invalid(f"it gave tokens outside the vocabulary of {self.name}")
-
-    def _choose_card(self, cards: list[dict[str, Any]], served_name: str | None) -> dict[str, Any]:
-        wanted = served_name or split_revision(self.name)[0]
-        named = [card for key in ("id", "root") for card in cards if card.get(key) == wanted]
-        if named or (len(cards) == 1 and not served_name):
-            return (named or cards)[0]
-        raise ServerError(
-            f"The server at {self.connection.url} has no model {wanted}. Give one of its own as --server_model: "
-            f"{', '.join(card['id'] for card in cards[:20]) or 'it has none'}."
-        )
-
-    def _check_card(self, served: str, width: int | None) -> None:
-        if width not in (None, self.config.hidden_size):
-            raise self.other_model(f"{served} is {width} wide, not {self.config.hidden_size}")
-        ours, theirs = (
-            _letters(Path(name).name.removesuffix(".gguf")).lower() for name in (split_revision(self.name)[0], served)
-        )
-        if ours not in theirs and theirs not in ours:
-            log.warning("The server calls its model %s. Make sure that it is %s.", served, self.name)
 
     def _probe(self) -> Completion:
         turn = Turn(self.tokenizer.encode(PROBE_TEXT), PROBE_TOKENS, temperature=0)
         try:
             made = self.connection.submit(self.complete(turn, 1, [0])).result()
         except Refused:
-            if self._llama_cpp or not self._takes_extra_fields:
+            if self._engine in (None, "llama.cpp"):
                 raise
-            self._takes_extra_fields = False
+            self._engine = None
             return self._probe()
         ours = self.tokenizer.decode(made.tokens, skip_special_tokens=True)
         if not made.exact:

@@ -28,6 +28,7 @@ KEY_VARIABLES = {"--server": KEY_VARIABLE, "--baseline_server": "SPECULATOR_BASE
 CONNECT_SECONDS, FIRST_PAUSE, LONGEST_PAUSE, SECONDS_BETWEEN_WARNINGS = 20, 0.1, 10, 60
 CLOSING_SECONDS = 30
 BUSY = 429, 503
+ENGINES = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 
 
 class ServerError(RunnerError):
@@ -44,6 +45,13 @@ class Transient(Exception):
     def __init__(self, reason: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(reason)
         self.status, self.retry_after = status, retry_after
+
+
+def neutral_sampling(engine: str | None) -> dict[str, Any]:
+    """Greedy, with every sampler off: servers have defaults of their own, and take more from the model's config."""
+    fields = {"temperature": 0.0, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    penalty = "repeat_penalty" if engine == "llama.cpp" else "repetition_penalty"
+    return fields | {"top_k": -1, "min_p": 0, penalty: 1} if engine else fields
 
 
 def root_url(typed: str, flag: str = "--server") -> str:
@@ -118,27 +126,32 @@ class Connection:
         task.add_done_callback(self._must_end.discard)
         return await asyncio.shield(task)
 
-    async def page(self, path: str) -> str:
-        response = await self._request(path, None)
-        if not response.is_success:
-            raise Transient(f"HTTP {response.status_code} for {path}")
-        return response.text
+    def model_card(self, served_name: str | None, own_name: str | None = None) -> dict[str, Any]:
+        """The server's entry for the model of either name, or for its only one."""
+        cards = self.submit(self.retrying(lambda _: self.call("/v1/models"))).result().get("data")
+        if not (isinstance(cards, list) and all(isinstance(card, dict) and "id" in card for card in cards)):
+            raise ServerError(f"{self.url} lists no models. Give an OpenAI-compatible server.")
+        wanted = served_name or own_name
+        named = [card for key in ("id", "root") for card in cards if wanted and card.get(key) == wanted]
+        if named or (len(cards) == 1 and not served_name):
+            return (named or cards)[0]
+        listed = ", ".join(str(card["id"]) for card in cards[:20]) or "it has none"
+        raise ServerError(f"Give one of the models of {self.url} as --server_model: {listed}.")
 
-    async def _request(self, path: str, body: dict[str, Any] | None) -> httpx2.Response:
+    async def request(self, path: str, body: dict[str, Any] | None = None) -> httpx2.Response:
+        """One attempt: a POST of `body`, or a GET."""
         try:
             return await self._client.request("POST" if body else "GET", self.url + path, json=body)
         except httpx2.RequestError as error:
             raise Transient(str(error) or type(error).__name__) from None
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """One attempt: a POST of `body`, or a GET."""
-        response = await self._request(path, body)
+        """The same, for a response in JSON."""
+        response = await self.request(path, body)
         status = response.status_code
         if response.is_success:
-            try:
+            with suppress(ValueError, TypeError, RecursionError):
                 return dict(response.json())
-            except (ValueError, TypeError, RecursionError):
-                pass
         # Servers quote a key that they reject.
         text = response.text.replace(self._key, "[key]") if self._key else response.text
         said = f"HTTP {status} for {path}: {' '.join(text[:300].split())!r}"

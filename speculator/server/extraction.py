@@ -18,16 +18,13 @@ from fms_fsdp.data.stream.packing import Row
 from fms_fsdp.mesh import World
 from speculator.server.completions import Server
 from speculator.server.connection import ServerError
-from speculator.server.prefetching import Prefetcher
-from speculator.server.server_runner import ServerRunner
+from speculator.server.server_runner import Prefetcher, ServerRunner
 from speculator.server.state_files import layer_id, layers_named_by, serve_command
 from speculator.settings.commands import PrepareConfig
 from speculator.settings.train import TrainConfig
 
-# A text, and the first position whose states are wanted.
-Wanted = tuple[tuple[int, ...], int]
-# With the places in vLLM's files of the layers that are wanted.
-Job = tuple[Wanted, tuple[int, ...]]
+# A text, the first position whose states are wanted, and the places of the wanted layers in vLLM's files.
+Job = tuple[tuple[int, ...], int, tuple[int, ...]]
 
 
 class ExtractingServerRunner(ServerRunner):
@@ -44,9 +41,8 @@ class ExtractingServerRunner(ServerRunner):
         self.named, self.stated = layers_named_by(self.folder), tuple(sorted(set(config.server_layers)))
         self.ids = self.named or self.stated  # in the order of the files
         self.needed = set(self.ids)
-        # Apart from the slots for writing, where prefetched requests would hold these up.
-        self._reading_slots = asyncio.Semaphore(config.server_concurrency)
-        self._reading = Prefetcher[Job, Tensor]()
+        # Apart from generation, whose prefetched requests would hold these up.
+        self._extracting = Prefetcher(server.connection, config.server_concurrency, self._extract)
         self._zero_embedding = ~base.embedding.any(1).cpu()  # as a padding token may have
 
     def start(self) -> None:
@@ -68,30 +64,24 @@ class ExtractingServerRunner(ServerRunner):
     def check_lengths(self, read: int, generated: int) -> None:
         self.server.check_context(max(read, generated))
 
-    def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
-        text, lengths = text_of(rows), [len(row["tokens"]) for row in rows]
-        states = self._fetch(_texts(rows), {FINAL, *layers}, _texts(islice(then, len(rows))))
-        return replace(text, states={k: padded_rows([[row] for row in x.split(lengths)]) for k, x in states.items()})
-
-    def _read_documents(self, documents: list[list[int]], layers: set[int]) -> dict[int, Tensor]:
-        return self._fetch([(tuple(document), 0) for document in documents], layers)
-
     @torch.no_grad()
-    def _fetch(self, texts: list[Wanted], layers: set[int], then: Iterable[Wanted] = ()) -> dict[int, Tensor]:
-        base, ordered = self.base, sorted(layers)
+    def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
+        base, ordered = self.base, sorted({FINAL, *layers})
         places = tuple(self.ids.index(layer_id(layer, base.config.num_hidden_layers)) for layer in ordered)
-        jobs, later = ([(text, places) for text in each] for each in (texts, then))
-        futures = self._reading.take(jobs, later, lambda job: self.server.connection.submit(self._extract(*job)))
-        parts = self._results(futures) or [torch.zeros(0, len(places), base.config.hidden_size)]
-        states = dict(zip(ordered, upload(torch.cat(parts), base.device).to(base.embedding.dtype).unbind(1)))
-        return states | {FINAL: base.final_norm(states[FINAL])} if base.final_norm else states
+        parts = self._results(self._extracting.take(_jobs(rows, places), _jobs(islice(then, len(rows)), places)))
+        joined = upload(torch.cat(parts), base.device).to(base.embedding.dtype)
+        states = dict(zip(ordered, joined.unbind(1)))
+        if base.final_norm:
+            states[FINAL] = base.final_norm(states[FINAL])
+        lengths = [len(row["tokens"]) for row in rows]
+        padded = {layer: padded_rows([[row] for row in x.split(lengths)]) for layer, x in states.items()}
+        return replace(text_of(rows), states=padded)
 
-    async def _extract(self, text: Wanted, places: tuple[int, ...]) -> Tensor:
-        document, start = text
-        # The server needs room to write a token. Nothing is predicted from a document's last state.
+    async def _extract(self, job: Job) -> Tensor:
+        document, start, places = job
+        # The server needs room to generate a token. Nothing is predicted from a document's last state.
         prompt = document[:-1] if len(document) == self.server.context_length else document
-        async with self._reading_slots:
-            made = await self.server.complete(Turn(prompt, 1, temperature=0), 1, [0], with_states=True)
+        made = await self.server.complete(Turn(prompt, 1, temperature=0), 1, [0], with_states=True)
         if made.states is None or made.states_file is None or made.states_file.parent != self.folder:
             raise self._restart("no longer extracts the same hidden states")
         states = await asyncio.to_thread(self._validated, made.states, list(prompt), list(places))
@@ -118,12 +108,12 @@ class ExtractingServerRunner(ServerRunner):
         return ServerError(f"The server at {self.server.connection.url} {fault}. This run needs:\n\n  {command}\n")
 
 
-def _texts(rows: Iterable[Row]) -> list[Wanted]:
+def _jobs(rows: Iterable[Row], places: tuple[int, ...]) -> list[Job]:
     """Whose wanted states, one after another, fill the rows. The server is sent a shared prefix with each chat."""
-    texts = []
+    jobs = []
     for text in (text_of([row]) for row in rows):
         filled = 0
         for span in filter(lambda span: not span.is_prefix, text.spans()):
-            texts.append((tuple(text.tokens[0, span.slots].tolist()), int((span.slots < filled).sum())))
+            jobs.append((tuple(text.tokens[0, span.slots].tolist()), int((span.slots < filled).sum()), places))
             filled = span.own.stop
-    return texts
+    return jobs

@@ -1,4 +1,4 @@
-"""Sending prompts to a server as its users would, and timing the answers. A timed request is never sent twice."""
+"""Sending prompts to a server as its users would, timing the answers, and reading its own count of its drafts."""
 
 import asyncio
 import json
@@ -9,17 +9,20 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.data.rows.examples import Chat, Message
-from speculator.server.connection import Connection, Refused, ServerError, Transient
-from speculator.server.counters import DRAFTS, Counts, from_metrics, from_response
+from speculator.server.connection import ENGINES, Connection, Refused, Transient, neutral_sampling
 from speculator.settings.commands import BenchConfig
 
 MESSAGE_FIELDS = "role", "content", "reasoning_content", "tool_call_id", "name"
-WRITTEN_FIELDS = "reasoning", "reasoning_content", "content"
-ENGINES = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
+GENERATED_FIELDS = "reasoning", "reasoning_content", "content"
 # vLLM updates its counters just after it has answered.
 SETTLING_SECONDS = 0.05
+# Of drafts, draft tokens and accepted tokens. A number counts the drafts whose token at that position was accepted.
+Counts = Counter[str | int]
+DRAFTS, DRAFTED, ACCEPTED = "drafts", "draft_tokens", "accepted_tokens"
 
 
 @dataclass(frozen=True)
@@ -45,39 +48,33 @@ class Round:
 
 
 class LoadedServer:
-    def __init__(self, connection: Connection, config: BenchConfig) -> None:
-        self.connection, self.config = connection, config
-        listing = connection.submit(connection.retrying(lambda _: connection.call("/v1/models"))).result()
-        try:
-            cards = {card["id"]: card for card in listing["data"]}
-        except (LookupError, TypeError):
-            raise ServerError(f"{connection.url} lists no models. Give an OpenAI-compatible server.") from None
-        self.model = config.server_model or next(iter(cards), "")
-        if self.model not in cards or (len(cards) > 1 and not config.server_model):
-            raise ServerError(
-                f"Give a model of {connection.url} as --server_model: {', '.join(cards) or 'it has none'}."
-            )
-        self.engine = ENGINES.get(cards[self.model].get("owned_by"))
+    def __init__(self, connection: Connection, served_name: str | None) -> None:
+        self.connection = connection
+        card = connection.model_card(served_name)
+        self.model: str = card["id"]
+        self.engine = ENGINES.get(str(card.get("owned_by")))
         # vLLM gives the weights' place as `root`. A hub name and a folder of the same model end alike.
-        self.names = {PurePath(str(x)).name.lower() for x in (self.model, cards[self.model].get("root")) if x}
+        self.names = {PurePath(str(name)).name.lower() for name in (self.model, card.get("root")) if name}
 
-    def run(self, prompts: Sequence[tuple[int, Prompt]], concurrency: int) -> Round:
-        """Prompts come with their numbers, which seed them."""
-        return self.connection.submit(self._run(prompts, concurrency)).result()
+    def run(self, prompts: Sequence[tuple[int, Prompt]], config: BenchConfig, concurrency: int = 1) -> Round:
+        """Prompts come with their numbers, which seed them. A timed request is never sent twice."""
+        return self.connection.submit(self._run(prompts, config, concurrency)).result()
 
-    async def _run(self, prompts: Sequence[tuple[int, Prompt]], concurrency: int) -> Round:
-        waiting, replies, failures = iter(prompts), {}, []
+    async def _run(self, prompts: Sequence[tuple[int, Prompt]], config: BenchConfig, concurrency: int) -> Round:
+        waiting = iter(prompts)
+        replies, failures = {}, []
 
         async def client() -> None:
             for number, prompt in waiting:
                 try:
-                    replies[number] = await asyncio.wait_for(self._ask(prompt, number), self.config.server_timeout)
+                    replies[number] = await asyncio.wait_for(self._ask(prompt, number, config), config.server_timeout)
                 except (Transient, Refused) as error:
                     failures.append(f"prompt {number + 1}: {error}")
                 except TimeoutError:
-                    failures.append(f"prompt {number + 1}: no answer in {self.config.server_timeout:g} s")
+                    failures.append(f"prompt {number + 1}: no answer in {config.server_timeout:g} s")
 
-        before, start = await self._metrics(), time.perf_counter()
+        before = await self._metrics()
+        start = time.perf_counter()
         await asyncio.gather(*(client() for _ in range(concurrency)))
         seconds = time.perf_counter() - start
         await asyncio.sleep(SETTLING_SECONDS)
@@ -90,12 +87,13 @@ class LoadedServer:
 
     async def _metrics(self) -> Counts | None:
         try:
-            return from_metrics(await asyncio.wait_for(self.connection.page("/metrics"), self.config.server_timeout))
+            response = await asyncio.wait_for(self.connection.request("/metrics"), self.connection.timeout)
+            return _from_metrics(response.text) if response.is_success else None
         except (Transient, TimeoutError, ValueError, LookupError):  # which a server need not have
             return None
 
-    async def _ask(self, prompt: Prompt, number: int) -> Reply:
-        config, chat = self.config, prompt.content
+    async def _ask(self, prompt: Prompt, number: int, config: BenchConfig) -> Reply:
+        chat = prompt.content
         body = {"model": self.model, "max_tokens": config.max_new_tokens, "seed": (config.seed + number) % 2**31}
         if not isinstance(chat, Chat):
             path, body["prompt"] = "/v1/completions", list(chat)
@@ -106,29 +104,24 @@ class LoadedServer:
             tools = [tool | {"function": _without_nulls(tool["function"])} for tool in chat.tools or ()]
             body |= {name: x for name, x in {"tools": tools, "chat_template_kwargs": chat.kwargs}.items() if x}
         start = time.perf_counter()
-        reply = await self.connection.call(path, body | self._sampling())
+        reply = await self.connection.call(path, body | self._sampling(config))
         seconds = time.perf_counter() - start
         try:
             choice, tokens = reply["choices"][0], int(reply["usage"]["completion_tokens"])
             if choice["finish_reason"] not in ("stop", "length", "tool_calls") or tokens < 1:
                 raise Transient(f"it ended with {choice['finish_reason']!r} after {tokens} tokens")
-            parts = [choice["text"]] if "text" in choice else map(choice["message"].get, WRITTEN_FIELDS)
-            return Reply("".join(filter(None, parts)), tokens, seconds, from_response(reply))
+            parts = [choice["text"]] if "text" in choice else map(choice["message"].get, GENERATED_FIELDS)
+            return Reply("".join(filter(None, parts)), tokens, seconds, _from_response(reply))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Transient(f"a field of the response is missing or malformed ({error})") from None
 
-    def _sampling(self) -> dict[str, Any]:
+    def _sampling(self, config: BenchConfig) -> dict[str, Any]:
         """Without --generation_config every sampler is set, so that this measures what `evaluate` does."""
-        config = self.config
+        fields = {} if config.generation_config else neutral_sampling(self.engine)
         given = {"temperature": config.temperature, "top_p": config.top_p, "top_k": config.top_k}
-        fields: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        if not config.generation_config:
-            fields = {"temperature": 0, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0} | fields
-            if self.engine:
-                penalty = "repeat_penalty" if self.engine == "llama.cpp" else "repetition_penalty"
-                fields = {"top_k": -1, "min_p": 0, penalty: 1} | fields
-            if self.engine == "llama.cpp" and config.temperature:  # which otherwise applies the temperature last
-                fields["samplers"] = ["top_k", "temperature", "top_p"]
+        fields |= {name: value for name, value in given.items() if value is not None}
+        if self.engine == "llama.cpp" and config.temperature and not config.generation_config:
+            fields["samplers"] = ["top_k", "temperature", "top_p"]  # it would apply the temperature last
         if fields.get("top_k") == 0:
             fields["top_k"] = -1
         own = {"llama.cpp": {"cache_prompt": False}, "SGLang": {"return_spec_tokens_details": True}}
@@ -147,3 +140,33 @@ def _as_sent(message: Message) -> dict[str, Any]:
         function = call["function"] | {"arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
         sent.setdefault("tool_calls", []).append({"id": f"call{number:05}", **call, "function": function})
     return sent
+
+
+def _from_metrics(text: str) -> Counts:
+    """vLLM's and llama.cpp's /metrics, over all of a server's ranks. They name these alike."""
+    counts: Counts = Counter()
+    lines = "".join(line for line in text.splitlines(keepends=True) if ":spec_decode_num_" in line and line[0] != "#")
+    for sample in (sample for family in text_string_to_metric_families(lines) for sample in family.samples):
+        name = sample.name.partition(":spec_decode_num_")[2]
+        if name == f"{ACCEPTED}_per_pos_total":
+            counts[int(sample.labels["position"])] += int(sample.value)
+        elif name.removesuffix("_total") in (DRAFTS, DRAFTED, ACCEPTED):
+            counts[name.removesuffix("_total")] += int(sample.value)
+    return counts
+
+
+def _from_response(reply: dict[str, Any]) -> Counts:
+    """SGLang's, and llama.cpp's without --metrics."""
+    if details := (reply.get("sglext") or {}).get("spec_tokens_details"):
+        passes = details.get("spec_correct_drafts_histogram") or []  # by how many drafts they accepted
+        counts: Counts = Counter({position: sum(passes[position + 1 :]) for position in range(len(passes) - 1)})
+        keys = {DRAFTS: "spec_verify_ct", DRAFTED: "spec_num_proposed_drafts", ACCEPTED: "spec_num_correct_drafts"}
+        counts.update({name: int(details[key]) for name, key in keys.items()})
+        return counts
+    timings = reply.get("timings") or {}
+    if not timings.get("draft_n"):
+        return Counter()
+    # The prefill gives the first token, and each verification one more than it accepted.
+    accepted = int(timings["draft_n_accepted"])
+    passes = max(int(timings["predicted_n"]) - 1 - accepted, 1)
+    return Counter({DRAFTS: passes, DRAFTED: int(timings["draft_n"]), ACCEPTED: accepted})

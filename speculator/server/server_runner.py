@@ -1,18 +1,19 @@
-"""Runners whose text a server writes. They differ in where the hidden states come from."""
+"""Runners whose text a server generates. They differ in where the hidden states come from."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.timing import now, seconds_for
 from fms_fsdp.base.generation import Request, Turn
@@ -22,11 +23,11 @@ from fms_fsdp.data.stream.packing import Piece, Row, pack
 from fms_fsdp.mesh import World
 from fms_fsdp.signals import stop_signalled
 from speculator.server.completions import Server
-from speculator.server.connection import ServerError
-from speculator.server.prefetching import Prefetcher
+from speculator.server.connection import Connection, ServerError
 from speculator.training.traces.runner import Runner
 
 T = TypeVar("T")
+Job = TypeVar("Job", bound=Hashable)
 log = logging.getLogger(__name__)
 # Open-ended, so that only the same weights go on in the same way.
 CHECK_PROMPTS = (
@@ -49,7 +50,26 @@ TIMED_SECONDS, FEWEST_TIMED_TOKENS = 2, 8
 STOP_POLL_SECONDS = 1
 
 
-Job = tuple[Request, int]  # with its top-k
+class Prefetcher(Generic[Job, T]):
+    """Keeps so many jobs in flight, and starts on the next ones before they are asked for."""
+
+    def __init__(self, connection: Connection, concurrency: int, work: Callable[[Job], Awaitable[T]]) -> None:
+        self._connection, self._work = connection, work
+        self._slots = asyncio.Semaphore(concurrency)
+        self._started: dict[Job, Future[T]] = {}
+
+    def take(self, jobs: Sequence[Job], then: Sequence[Job]) -> list[Future[T]]:
+        """The futures of `jobs`. Those of `then` are started behind them, and any others are dropped."""
+        wanted = dict.fromkeys([*jobs, *then])
+        futures = {job: self._started.pop(job, None) or self._connection.submit(self._run(job)) for job in wanted}
+        for unwanted in self._started.values():
+            unwanted.cancel()
+        self._started = {job: futures[job] for job in then}
+        return [futures[job] for job in jobs]
+
+    async def _run(self, job: Job) -> T:
+        async with self._slots:
+            return await self._work(job)
 
 
 @dataclass(frozen=True)
@@ -63,23 +83,27 @@ class ServerRunner(ABC):
     tokens_per_read: int  # the most whose hidden states are fetched at once
 
     def __init__(self, server: Server, concurrency: int, world: World, base: BaseDescription | None) -> None:
-        """With no `base` it only writes text."""
+        """With no `base` it only generates text."""
         self.server, self.concurrency, self.world, self.base = server, concurrency, world, base
-        self._slots = asyncio.Semaphore(concurrency)
-        self._writing = Prefetcher[Job, Text]()
+        self._generating = Prefetcher(server.connection, concurrency, self._generate_text)
 
     @abstractmethod
-    def _read_documents(self, documents: list[list[int]], layers: set[int]) -> dict[int, Tensor]:
+    def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace: ...
+
+    def _read_documents(self, documents: list[list[int]], layers: Iterable[int]) -> dict[int, Tensor]:
         """The states of the documents one after another, as [tokens, width]. Called by all ranks together."""
+        pieces = [Piece(np.array(document), np.ones(len(document), bool)) for document in documents]
+        trace = self.read([pack(pieces or [Piece.blank()])], {FINAL, *layers})
+        return {layer: states[0, : sum(map(len, documents))] for layer, states in trace.states.items()}
 
     def check(self, layers: Iterable[int]) -> None:
         """The server's greedy tokens must be those that the head predicts from the hidden states."""
         assert self.base is not None
         turns = [Turn(self.base.tokenizer.encode(text), CHECK_TOKENS, temperature=0) for text in CHECK_PROMPTS]
         trace = self.generate([Request([turn], [0]) for turn in turns], {FINAL, *layers}, top_k=1)
-        written = trace.mask[:, 1:]
-        logits = self.base.head(trace.states[FINAL][:, :-1][written]).cpu()
-        chosen = logits.gather(1, trace.tokens[:, 1:][written][:, None])[:, 0]
+        generated = trace.mask[:, 1:]
+        logits = self.base.head(trace.states[FINAL][:, :-1][generated]).cpu()
+        chosen = logits.gather(1, trace.tokens[:, 1:][generated][:, None])[:, 0]
         agreement = min(self.world.gather(float((chosen >= logits.amax(1) - NEAR_TIE).float().mean())))
         if agreement < LEAST_AGREEMENT:
             raise self._disagreement(f"only {agreement:.0%} of its greedy tokens are that model's")
@@ -102,12 +126,13 @@ class ServerRunner(ABC):
         # Enough to fill the server for as long as the caller is likely to take over these.
         ahead = islice(then, len(requests) + self.concurrency)
         jobs, later = ([(_hashable(request), top_k) for request in each] for each in (requests, ahead))
-        futures = self._writing.take(jobs, later, lambda job: self.server.connection.submit(self._write(*job)))
+        futures = self._generating.take(jobs, later)
         limits = [sum(len(turn.given) + turn.limit for turn in request.turns) for request in requests]
-        shape, layers = (len(requests), max(limits, default=0)), set(layers)
+        shape = len(requests), max(limits, default=0)
+        layers = set(layers)
         trace = Trace(torch.zeros(shape).long(), torch.ones(shape).long(), torch.zeros(shape).bool(), {})
         longest = 0
-        # A few rows at a time, so that their states are fetched while the server writes the rest.
+        # A few rows at a time, so that their states are fetched while the server generates the rest.
         for rows in self._groups(limits) if layers else [range(len(requests))]:
             texts = self._results([futures[row] for row in rows])
             lengths = [len(text.tokens) for text in texts]
@@ -116,7 +141,7 @@ class ServerRunner(ABC):
                 trace.tokens[row, :length] = torch.tensor(text.tokens)
                 trace.mask[row, :length] = torch.tensor(text.mask)
                 trace.documents[row, :length] = 0
-            states = self._read_documents([text.tokens for text in texts], {FINAL, *layers}) if layers else {}
+            states = self._read_documents([text.tokens for text in texts], layers) if layers else {}
             for layer, joined in states.items():
                 if layer not in trace.states:
                     trace.states[layer] = joined.new_zeros(*shape, joined.shape[1])
@@ -125,7 +150,7 @@ class ServerRunner(ABC):
         return replace(trace, ends=None).select(slice(None), longest)  # now that its documents are known
 
     def generation_rate(self, rows: int, length: int, top_k: int) -> float:
-        """The slower of writing the text and getting its hidden states, which overlap."""
+        """The slower of generating the text and getting its hidden states, which overlap."""
         world, prompt = self.world, self.server.tokenizer.encode(CHECK_PROMPTS[0])[-2:]
         limit, longest = FEWEST_TIMED_TOKENS, min(length, self.server.context_length) - len(prompt)
         while True:
@@ -136,33 +161,33 @@ class ServerRunner(ABC):
             if seconds > TIMED_SECONDS or limit >= longest:
                 break
             limit = min(4 * limit, longest)
-        written = trace.tokens[trace.documents == 0]
-        documents = [part.tolist() for part in written[: self.tokens_per_read].split(max(longest, 1))]
-        reading = seconds_for(lambda: self._read_documents(documents, {FINAL}), world, 1)
-        return min(sum(world.gather(len(written))) / seconds, sum(world.gather(sum(map(len, documents)))) / reading)
+        generated = trace.tokens[trace.documents == 0]
+        documents = [part.tolist() for part in generated[: self.tokens_per_read].split(max(longest, 1))]
+        reading = seconds_for(lambda: self._read_documents(documents, ()), world, 1)
+        return min(sum(world.gather(len(generated))) / seconds, sum(world.gather(sum(map(len, documents)))) / reading)
 
-    async def _write(self, request: Request, top_k: int) -> Text:
+    async def _generate_text(self, job: tuple[Request, int]) -> Text:
         """A completion for each turn, joined as `fms_fsdp.base.generation.generate` joins them."""
+        request, top_k = job
         text, ended = Text([], []), False
         end_tokens = self.base.end_tokens if self.base else frozenset()
-        async with self._slots:
-            for number, turn in enumerate(request.turns):
-                if ended and not turn.given:
-                    break
-                if ended:  # this turn's given tokens close the one before
-                    del text.tokens[-1], text.mask[-1]
-                text.tokens.extend(turn.given)
-                text.mask.extend([False] * len(turn.given))
-                whole = replace(turn, given=text.tokens, stop=turn.stop | end_tokens)
-                made = await self.server.complete(whole, top_k, [*request.seed, number])
-                text.tokens.extend(made.tokens)
-                text.mask.extend([turn.counts] * len(made.tokens))
-                ended = made.ended
+        for number, turn in enumerate(request.turns):
+            if ended and not turn.given:
+                break
+            if ended:  # this turn's given tokens close the one before
+                del text.tokens[-1], text.mask[-1]
+            text.tokens.extend(turn.given)
+            text.mask.extend([False] * len(turn.given))
+            whole = replace(turn, given=text.tokens, stop=turn.stop | end_tokens)
+            made = await self.server.complete(whole, top_k, [*request.seed, number])
+            text.tokens.extend(made.tokens)
+            text.mask.extend([turn.counts] * len(made.tokens))
+            ended = made.ended
         return text
 
     def _groups(self, limits: list[int]) -> list[range]:
-        """As many on every rank, since a sharded model needs them all in each pass."""
-        count = max(self.world.gather(min(-(-sum(limits) // self.tokens_per_read), len(limits))))
+        """As many on every rank, since a sharded model needs them all in each forward pass."""
+        count = max(self.world.gather(min(ceil_div(sum(limits), self.tokens_per_read), len(limits))))
         return [range(len(limits) * part // count, len(limits) * (part + 1) // count) for part in range(count)]
 
     def _results(self, futures: list[Future[T]]) -> list[T]:
@@ -191,7 +216,7 @@ def _hashable(request: Request) -> Request:
 
 
 class TextServerRunner(ServerRunner):
-    """Hidden states come from one pass of the model in this process."""
+    """Hidden states come from one forward pass of the model in this process."""
 
     reads_locally = True
 
@@ -214,8 +239,3 @@ class TextServerRunner(ServerRunner):
     @property
     def flops_per_token(self) -> float:
         return self.local.flops_per_token
-
-    def _read_documents(self, documents: list[list[int]], layers: set[int]) -> dict[int, Tensor]:
-        pieces = [Piece(np.array(document), np.ones(len(document), bool)) for document in documents]
-        trace = self.local.read([pack(pieces or [Piece.blank()])], layers)
-        return {layer: states[0, : sum(map(len, documents))] for layer, states in trace.states.items()}

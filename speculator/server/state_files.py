@@ -6,7 +6,9 @@ import json
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -37,11 +39,11 @@ def serve_command(name: str, ids: Iterable[int], folder: Path, trust_remote_code
         "kv_connector_extra_config": {"shared_storage_path": str(folder / "-".join(["layers", *map(str, ids)]))},
     }
     words = ["vllm", "serve", model, *(["--revision", revision] if revision else [])]
-    words += ["--trust-remote-code"] * trust_remote_code
+    if trust_remote_code:
+        words += ["--trust-remote-code"]
     words += ["--no-enable-prefix-caching"]  # with it, some releases leave out the states of a cached prefix
-    return shlex.join(
-        [*words, "--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
-    )
+    words += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
+    return shlex.join(words)
 
 
 def layers_named_by(folder: Path) -> tuple[int, ...]:
@@ -53,8 +55,7 @@ async def take_states(path: Path, prompt: Sequence[int], wanted: bool) -> Tensor
     lock = path.with_name(f"{path.name}.lock")
     try:
         with lock.open("rb") as held:
-            while not _try_lock(held.fileno()):  # the response can come before the write ends
-                await asyncio.sleep(LOCK_POLL_SECONDS)
+            await _written(held)
             states = await asyncio.to_thread(_read, path, prompt, wanted)
         path.unlink()
         lock.unlink()
@@ -71,12 +72,12 @@ async def take_states(path: Path, prompt: Sequence[int], wanted: bool) -> Tensor
     return states
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+async def _written(lock: BinaryIO) -> None:
+    """The response can come before the write ends. Not filelock, which needs write access to the lock file."""
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        await asyncio.sleep(LOCK_POLL_SECONDS)
 
 
 def _read(path: Path, prompt: Sequence[int], wanted: bool) -> Tensor | None:

@@ -8,11 +8,15 @@ from tiny import ARCHITECTURES, tiny_base, tiny_model
 
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.trace import FINAL
+from fms_fsdp.data.prompts import Prompt
 from speculator.decoding.decoder import Sampling, decode, replay, tokens_of
-from speculator.decoding.drafting import Drafting, FrozenDrafter, Strategy
+from speculator.decoding.drafting import Drafting, Strategy
+from speculator.decoding.frozen_drafter import FrozenDrafter
 from speculator.decoding.lookup import Lookup
 from speculator.decoding.tree import Tree
 from speculator.drafters import FAMILIES, FROM_SCRATCH
+from speculator.evaluation.answers import chain_lengths
+from speculator.evaluation.measure import evaluate
 from speculator.settings.drafter import DrafterSettings
 from speculator.settings.train import ObjectiveOptions
 from speculator.training.objective.alignment import Objective, align, chain_passes
@@ -132,7 +136,29 @@ def test_validation_predicts_the_chain_that_decoding_drafts(family):
     tokens, passes = chain_passes(batch, hits)
     answer = trace.tokens[0, len(PROMPT) :].tolist()
     chain = Strategy.chain(FrozenDrafter(drafter, base))
-    assert tokens > passes == len(list(replay(chain, PROMPT, answer, drafter.features(trace.states)[0]))) - 1
+    features = drafter.features(trace.states)[0]
+    assert tokens > passes == len(list(replay(chain, PROMPT, answer, features))) - 1
+    lengths = chain_lengths(drafter, PROMPT, answer, features)
+    assert (sum(lengths), len(lengths)) == (tokens, passes)
+
+
+@pytest.mark.parametrize("timed", [True, False])
+@torch.no_grad()
+def test_the_acceptance_length_is_of_the_weights_as_exported(timed, tiny_folder):
+    """A large row added to all of the LM head's changes no draft, but leaves nothing of the head in 16 bits or 8."""
+    base = endless("llama")
+    base.name, drafter = tiny_folder, drafter_for(base, "eagle3")
+
+    def measured():
+        strategy = Strategy.chain(FrozenDrafter(drafter, base))
+        result = evaluate(base, strategy, [Prompt(tuple(PROMPT))], Sampling(100, 1.0), timed=timed)
+        return result["chain_acceptance_length"], result["acceptance_length"]
+
+    exact, rounded = measured()
+    (head,) = drafter.heads()
+    head += 1000 * head.abs().max() * torch.randn(head.shape[1])
+    exact_after, rounded_after = measured()
+    assert exact_after == exact > 1 and rounded_after != rounded
 
 
 def test_lookup_follows_the_longest_match_as_a_plain_search_does():

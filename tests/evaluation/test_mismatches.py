@@ -10,7 +10,7 @@ from fms_fsdp.data.prompts import Prompt
 from speculator.decoding.decoder import Sampling, speculative_strategy
 from speculator.evaluation import answers
 from speculator.evaluation.measure import evaluate
-from speculator.evaluation.text_report import sentence
+from speculator.evaluation.sections import summary
 
 
 def test_a_wrong_kernel_shows_also_where_generate_is_no_longer_timed(tiny_folder, monkeypatch):
@@ -18,7 +18,7 @@ def test_a_wrong_kernel_shows_also_where_generate_is_no_longer_timed(tiny_folder
     base.name = tiny_folder
     strategy = speculative_strategy(base, make_drafter("mlp", base), 3)
     prompts = [Prompt.from_text(text) for text in ("one", "two")]
-    assert "no mismatch against transformers" in sentence(evaluate(base, strategy, prompts, Sampling(6)))
+    assert "no mismatch against transformers" in summary(evaluate(base, strategy, prompts, Sampling(6)))
     monkeypatch.setattr(base, "stock_generate", lambda *_: None)
     monkeypatch.setattr(base, "_products", lambda hidden, right=base._products: right(hidden).roll(1, -1))
     assert evaluate(base, strategy, prompts, Sampling(6))["mismatches"] == 2

@@ -1,4 +1,4 @@
-"""Sampling as an engine does, and the figures of the drafter's chain."""
+"""Sampling as an engine does, and the acceptance length."""
 
 import json
 import shutil
@@ -17,9 +17,7 @@ from fms_fsdp.data.prompts import read_prompts
 from speculator.cli import main
 from speculator.decoding.decoder import Sampling
 from speculator.drafters.draft_cache import DraftCache
-from speculator.evaluation.answers import Answer
-from speculator.evaluation.figures import chain_figures
-from speculator.evaluation.intervals import ratio_interval
+from speculator.evaluation.figures import Answer, chain_figures, ratio_interval
 from speculator.storage.locate import find_mlp
 
 
@@ -41,13 +39,10 @@ def test_the_chain_by_position_and_by_context():
     figures = chain_figures(answers, 3)
     assert figures["acceptance_by_position"] == [0.5, 0.25, 0.25]
     assert [tuple(row.values()) for row in figures["context_lengths"]] == [(64, 3, 7 / 3), (256, 1, 1), (1024, 4, 2)]
-    worth = [chain_figures([Answer([], 0, 9, chain, 0)], 3) for chain in ([1], [1] * 4 + [3], [4])]
-    assert [each["draft_tokens_worth_serving"] for each in worth] == [0, 2, 3]
-    assert [each["draft_tokens_worth_serving_on_cpu"] for each in worth] == [0, 0, 3]
 
 
 def test_an_interval_holds_the_true_ratio_nineteen_times_in_twenty(monkeypatch):
-    monkeypatch.setattr("speculator.evaluation.intervals.RESAMPLES", 200)
+    monkeypatch.setattr("speculator.evaluation.figures.RESAMPLES", 200)
     random = np.random.default_rng(0)
     passes = random.integers(20, 80, (100, 60))
     intervals = [ratio_interval(row * random.normal(1.6, 0.3, 60), row) for row in passes]
