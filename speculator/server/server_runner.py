@@ -41,7 +41,7 @@ CHECK_PROMPTS = (
     "Researchers have long",
 )
 CHECK_TOKENS = 8
-# Rounding and quantisation reorder logits that are this close.
+# Rounding and quantization reorder logits that are this close.
 NEAR_TIE = 0.25
 # The share of the server's greedy tokens that must be the model's own, to go on at all and to go on without a warning.
 LEAST_AGREEMENT, FULL_AGREEMENT = 0.75, 0.95
@@ -97,7 +97,7 @@ class ServerRunner(ABC):
         return {layer: states[0, : sum(map(len, documents))] for layer, states in trace.states.items()}
 
     def check(self, layers: Iterable[int]) -> None:
-        """The server's greedy tokens must be those that the head predicts from the hidden states."""
+        """The server's greedy tokens must be those that the LM head predicts from the hidden states."""
         assert self.base is not None
         turns = [Turn(self.base.tokenizer.encode(text), CHECK_TOKENS, temperature=0) for text in CHECK_PROMPTS]
         trace = self.generate([Request([turn], [0]) for turn in turns], {FINAL, *layers}, top_k=1)
@@ -109,7 +109,7 @@ class ServerRunner(ABC):
             raise self._disagreement(f"only {agreement:.0%} of its greedy tokens are that model's")
         if agreement < FULL_AGREEMENT:
             log.warning(
-                "Only %.0f%% of the server's greedy tokens are those of %s. Is its copy quantised, or fine-tuned?",
+                "Only %.0f%% of the server's greedy tokens are those of %s. Is its copy quantized, or fine-tuned?",
                 100 * agreement,
                 self.base.name,
             )
