@@ -33,6 +33,15 @@ def test_imports_run_one_way():
     assert not [(name, used) for name in below for used in graph[name] if used.startswith("speculator")]
 
 
+def test_training_and_export_never_import_our_decoder():
+    graph, reached = imports(), {}
+    for name in TopologicalSorter(graph).static_order():
+        reached[name] = graph[name].union(*(reached[used] for used in graph[name]))
+    users = [name for name in graph if any(used.startswith("speculator.decoding") for used in reached[name])]
+    rooms = {room for name in users for room in name.split(".")[1:2]}
+    assert "evaluation" in rooms and not rooms & {"training", "export", "drafters", "storage", "in_vllm"}
+
+
 def test_the_options_page_is_what_the_settings_say():
     page = subprocess.run(
         [sys.executable, ROOT / "scripts/options_page.py"], capture_output=True, text=True, check=True
