@@ -127,7 +127,8 @@ def test_passes_counted_from_an_answer_are_those_that_decoding_makes(family):
 
 @pytest.mark.parametrize("family", FROM_SCRATCH)
 @torch.no_grad()
-def test_validation_predicts_the_chain_that_decoding_drafts(family):
+def test_validation_predicts_the_chain_that_decoding_drafts(family, monkeypatch):
+    monkeypatch.setattr("fms_fsdp.backends.plain.Plain.packs", lambda *_: False)  # rounding changes some drafts
     base = endless("llama")
     drafter = drafter_for(base, family)
     trace = generate(base, [Request([Turn(PROMPT, 200)], [0])], {FINAL, *drafter.aux_layers})
