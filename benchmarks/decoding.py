@@ -80,7 +80,9 @@ def _share_outside_linear_layers(base: BaseModel) -> float:
     layers = [layer for block in base.blocks for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
     inputs = [base.embedding.new_ones(1, layer.in_features) for layer in layers]
     linear, seconds = Recording(), []
-    linear.record(lambda: [*(layer(values) for layer, values in zip(layers, inputs)), base.logits(base.embedding[:1])])
+    linear.record(
+        lambda: [*(base.kernels[x](values) for x, values in zip(layers, inputs)), base.logits(base.embedding[:1])]
+    )
     start = now(base.device)
     for _ in decode(base, Strategy(), PROMPT, Sampling(NEW_TOKENS)):
         middle = now(base.device)

@@ -55,7 +55,7 @@ class Setting:
     def base(self) -> StaticModel:
         """As training runs it."""
         base = StaticModel.sharing_weights(self.stock, self.tokenizer)
-        base.fuse(compiling=True)
+        base.compile()
         return base
 
     @cached_property

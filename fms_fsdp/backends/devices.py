@@ -1,4 +1,4 @@
-"""Choosing a device, moving tensors to it without waiting, and how much memory it has."""
+"""Choosing a device, moving tensors to it with no host sync, and how much memory it has."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from torch import Tensor
 from fms_fsdp.errors import UserError
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+DEVICE_FILES = Path("/dev")
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -51,9 +52,6 @@ def _job_limits() -> list[float]:
         files = (CGROUPS / controller / folder / name for folder in (Path(group), *Path(group).parents))
         limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
     return limits
-
-
-DEVICE_FILES = Path("/dev")
 
 
 def pick_device(name: str = "auto") -> torch.device:

@@ -28,7 +28,11 @@ def agrees(
 
 
 def report_failure(name: str, failure: Exception) -> None:
-    _report(name, f"failed ({type(failure).__name__}: {str(failure).partition(chr(10))[0]})")
+    _report(name, f"failed ({type(failure).__name__}: {first_line(failure)})")
+
+
+def first_line(failure: Exception) -> str:
+    return str(failure).partition("\n")[0]
 
 
 def _report(name: str, problem: str) -> None:

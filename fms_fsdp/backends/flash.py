@@ -1,15 +1,20 @@
 """Causal attention within the documents of packed rows, on CUDA's variable-length flash kernel, with no mask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from inspect import signature
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from fms_fsdp.backends.devices import upload
-from fms_fsdp.base.trace import causal_within_documents
+
+# torch 2.11 takes grouped heads unasked, and has no such argument.
+GROUPED_HEADS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & signature(varlen_attn).parameters.keys(), True)
 
 
 def suits_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -28,39 +33,31 @@ class Sequences:
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Sequences":
         """From how many each text has."""
-        bounds = (
-            upload(torch.tensor([0, *accumulate(counts)], dtype=torch.int32), device) for counts in (queries, keys)
-        )
-        return cls(next(bounds), next(bounds), max(queries), max(keys))
+        bounds = [torch.tensor([0, *accumulate(counts)], dtype=torch.int32) for counts in (queries, keys)]
+        return cls(upload(bounds[0], device), upload(bounds[1], device), max(queries), max(keys))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> list[Tensor]:
         """The output, and the log-sum-exp of each query's scores."""
-        output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
-            query, key, value, *self._layout(), False, scale=scale, **_window_sizes(window)
-        )
+        options = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **GROUPED_HEADS}
+        output, log_sum = varlen_attn(query, key, value, *self._layout, return_aux=AuxRequest(lse=True), **options)
         return [output, log_sum.T]
 
-    def gradients(
-        self,
-        gradient: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        log_sum: Tensor,
-        scale: float,
-        window: int | None,
-    ) -> list[Tensor]:
-        """Of the query, the key and the value. `output` and `log_sum` may cover further keys than these."""
-        no_dropout = [torch.zeros(2, dtype=torch.uint64, device=query.device)] * 2
-        tensors = gradient, query, key, value, output, log_sum.T.contiguous()
+    def gradients(self, gradient: Tensor, *saved: Tensor, scale: float, window: int | None) -> list[Tensor]:
+        """Of the query, the key and the value. `saved` are those three, the output and the log-sum-exp.
+
+        The last two may cover further keys than these, which `varlen_attn`'s own backward pass does not allow.
+        """
+        *tensors, log_sum = saved
+        random_state = torch.zeros(2, dtype=torch.uint64, device=gradient.device)
+        causal_without_dropout = 0.0, True, random_state, random_state
+        options = {"scale": scale, "window_size_left": window and window - 1, "window_size_right": window and 0}
         return torch.ops.aten._flash_attention_backward(
-            *tensors, *self._layout(), *no_dropout, scale=scale, **_window_sizes(window)
+            gradient, *tensors, log_sum.T.contiguous(), *self._layout, *causal_without_dropout, **options
         )
 
-    def _layout(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
-        """With no dropout, and causal."""
-        return self.query_bounds, self.key_bounds, self.most_queries, self.most_keys, 0.0, True
+    @property
+    def _layout(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.query_bounds, self.key_bounds, self.most_queries, self.most_keys
 
 
 @dataclass(frozen=True)
@@ -69,29 +66,21 @@ class PackedRows:
 
     documents: Tensor  # [rows, length], on the host
     device: torch.device
+    windows: list[int | None] = field(default_factory=list)  # of each call of `attend`
 
     @cached_property
     def mask(self) -> Tensor:
-        """[rows, query, key]"""
-        return causal_within_documents(upload(self.documents, self.device))
+        """[rows, query, key]: a token sees itself and what came before it in its own document."""
+        documents = upload(self.documents, self.device)
+        return (documents[:, :, None] == documents[:, None, :]).tril()
 
     @cached_property
     def _sequences(self) -> Sequences:
         lengths = [n for row in self.documents for n in row.unique_consecutive(return_counts=True)[1].tolist()]
         return Sequences.of(lengths, lengths, self.device)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
-    ) -> list[Tensor]:
-        """As `Sequences.attend`, on tensors that are [rows, length, heads, ...]."""
-        results = self._sequences.attend(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), scale, window)
-        return [result.unflatten(0, self.documents.shape) for result in results]
-
-
-def _window_sizes(window: int | None) -> dict[str, int | None]:
-    return {"window_size_left": window and window - 1, "window_size_right": window and 0}
-
-
-def sample_rows(device: torch.device) -> PackedRows:
-    """For checking the kernel: short documents, so that seeing a neighbour would change most tokens."""
-    return PackedRows(torch.stack([torch.arange(24) // 5, torch.arange(24) // 7]), device)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """[rows, length, heads, width], from tensors that are [rows, heads, length, width]."""
+        self.windows.append(window)
+        query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+        return self._sequences.attend(query, key, value, scale, window)[0].unflatten(0, self.documents.shape)

@@ -7,16 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fms_fsdp.backends.fast_paths import agrees, report_failure
-from fms_fsdp.backends.x86.recording import Recording
 
 States = dict[Any, Tensor]
 Replay = Callable[[], None]
-# With more tokens in a row, a pass reads a prompt, whose shape will not come again.
-MOST_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -27,10 +23,11 @@ class _Captured:
 
 
 class Graphs(ABC):
-    plain_runs: int  # of a shape, before it is captured
+    plain_runs: int  # eager ones of a shape, before it is captured
 
     def __init__(self, name: str) -> None:
-        self.name, self.failed = name, False
+        self.name = name
+        self.failed = False
 
     @abstractmethod
     def _record(self, work: Callable[[], States]) -> tuple[Replay, States]: ...
@@ -62,43 +59,3 @@ class Graphs(ABC):
 
     def _try(self, work: Callable[["Graphs"], Sequence[Tensor]]) -> Sequence[Tensor]:
         return work(self)
-
-
-class CpuGraphs(Graphs):
-    plain_runs = 4  # recording takes as long as several passes, which only a shape that keeps coming repays
-
-    def _record(self, work: Callable[[], States]) -> tuple[Replay, States]:
-        recording = Recording()
-        return recording.replay, recording.record(work)
-
-
-class CudaGraphs(Graphs):
-    """They share one pool of memory."""
-
-    plain_runs = 1  # which prepares its kernels
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        self._latest: torch.cuda.CUDAGraph | None = None  # torch frees a pool that no graph uses
-
-    def _record(self, work: Callable[[], States]) -> tuple[Replay, States]:
-        graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = work()
-            finally:
-                graph.capture_end()
-        self._latest = graph
-        return graph.replay, outputs
-
-    def _try(self, work: Callable[[Graphs], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """A pass that waits for the device cannot be captured. This tells so without the harm of a failed capture."""
-        before = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return work(self)
-        finally:
-            torch.cuda.set_sync_debug_mode(before)

@@ -1,6 +1,7 @@
 """Running a model's layers on other kernels than their own."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -25,3 +26,14 @@ def set_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> Non
         vars(module).pop("forward", None)
         if forward:
             vars(module)["forward"] = forward
+
+
+@contextmanager
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
+    """The same, until the block ends."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    set_forwards(forwards)
+    try:
+        yield
+    finally:
+        set_forwards(before)

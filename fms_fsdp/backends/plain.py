@@ -1,12 +1,15 @@
 """Plain torch on a CPU, which every other backend builds on."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from fms_fsdp.arithmetic import round_up
+from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.backends.graphs import Graphs
 
 Linear = Callable[[Tensor], Tensor]
@@ -20,6 +23,8 @@ class Plain:
     is_compute_bound = True
     # It works through a queue, so reading a result is a host sync, and each new shape costs more than a few tokens.
     is_asynchronous = False
+    has_flash_attention = False
+    compiles_base_model = False
 
     # The process, once it has imported its libraries.
     runtime_bytes = 0.6e9
@@ -47,9 +52,18 @@ class Plain:
     prefix_cache_bytes = 1e9
     # A batch of generation may take this much.
     generation_bytes = 2e9
+    # A captured pass is as quick for each row on so many as on more, and a smaller batch is full for longer.
+    captured_rows = 64
+    # A decoding pass takes about as long as the prefill of so many tokens.
+    decoding_pass_tokens = 8
+    # Generation looks for finished rows, and sharded ranks agree to go on, after so many passes. Each is a host sync.
+    finish_interval = 1
+    lockstep_interval = 1
     # Slots of the KV cache that attention reads together; see KVCache.
     cache_bucket = 1
-    # The same for a drafter's cache, whose steps are captured for each bucket.
+    # Where it `skips_hidden_slots`, slots and head widths come in multiples of this: whole vectors on any processor.
+    slot_block = 16
+    # Slots in a bucket of a drafter's cache, whose steps are captured for each bucket.
     draft_cache_bucket = 128
     # Verification is timed, and captured, for trees of so many draft tokens.
     tree_sizes: tuple[int, ...] = (0, 3, 5, 7, 11, 17, 23)
@@ -59,8 +73,7 @@ class Plain:
 
     def packs(self, dtype: torch.dtype) -> bool:
         """Whether `linear` is quicker than torch's layer on weights of this type."""
-        is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
-        return is_native and torch.backends.mkldnn.is_available()
+        return dtype in (torch.float32, fast_dtype(torch.device("cpu"))) and torch.backends.mkldnn.is_available()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """A frozen linear layer, laid out once for the kernel.
@@ -80,17 +93,28 @@ class Plain:
         """In 8 bits where the backend `has_int8`, for work that need not be exact."""
         return self.linear(weight, bias)
 
+    def fused_layers(self, model: nn.Module) -> dict[nn.Module, Linear]:
+        """For other layers than the linear ones, what does their work in fewer kernels."""
+        return {}
+
+    def skips_hidden_slots(self, head_widths: Iterable[int], dtype: torch.dtype) -> bool:
+        """Whether `attention` spends no time on slots that the mask hides, and reads a cache of any precision."""
+        return False
+
     def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
         """[rows, tokens, heads, width], from tensors that are [rows, heads, tokens or slots, width].
 
         The mask is added to the scores. None stands for a causal one, on a first pass or for a single token.
         """
         is_causal = mask is None and query.shape[2] > 1
-        output = F.scaled_dot_product_attention(
-            query, key.to(query), value.to(query), mask, is_causal=is_causal, scale=scale, enable_gqa=True
-        )
+        options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": query.shape[1] > key.shape[1]}
+        output = F.scaled_dot_product_attention(query, key.to(query.dtype), value.to(query.dtype), mask, **options)
         return output.transpose(1, 2).contiguous()
 
     def capture(self, name: str) -> Graphs | None:
         """What replays forward passes with no Python in between, if anything. `name` begins its warnings."""
         return None
+
+    def shrunk_batch(self, rows: int, living: int, is_captured: bool) -> int:
+        """How many of a batch's rows to go on with. Each size is captured anew, so some finished rows stay."""
+        return min(rows, round_up(living, 16)) if is_captured else living

@@ -28,7 +28,7 @@ PEAK_FLOPS = {
 
 
 class Stopwatch:
-    """Seconds spent in each named part of the work. On a GPU they are measured by events, so nothing waits for it."""
+    """Seconds spent in each named part of the work. On a GPU they are measured by events, with no host sync."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -37,29 +37,28 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, part: str) -> Iterator[None]:
-        start = self._moment()
-        yield
-        self._pending.append((part, start, self._moment()))
-        self._collect(wait=False)
+        if self.device.type == "cuda":
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            yield
+            end.record()
+            self._pending.append((part, start, end))
+            self._collect(wait=False)
+        else:
+            began = time.perf_counter()
+            yield
+            self._seconds[part] += time.perf_counter() - began
 
     @property
     def seconds(self) -> dict[str, float]:
         self._collect(wait=True)
         return self._seconds
 
-    def _moment(self) -> Any:
-        if self.device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
     def _collect(self, wait: bool) -> None:
-        while self._pending and (wait or self.device.type != "cuda" or self._pending[0][2].query()):
+        while self._pending and (wait or self._pending[0][2].query()):
             part, start, end = self._pending.popleft()
-            if self.device.type == "cuda":
-                end.synchronize()
-            self._seconds[part] += start.elapsed_time(end) / 1000 if self.device.type == "cuda" else end - start
+            end.synchronize()
+            self._seconds[part] += start.elapsed_time(end) / 1000
 
 
 def now(device: torch.device) -> float:
@@ -86,12 +85,13 @@ def peak_memory(device: torch.device) -> int:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The device's rated speed, or for an unlisted one the speed of a large matrix product."""
+    """The device's rated speed, or for an unlisted one the speed of a large matmul."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     if rated := PEAK_FLOPS.get(re.sub(r"^[A-Za-z]+ |[ -](\d+GB|HBM\w+|SXM\d*)\b", "", name)):
         return rated
     size = 8192 if device.type == "cuda" else 768
-    matrix, seconds = torch.ones(size, size, device=device, dtype=dtype), []
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    seconds = []
     for _ in range(3):
         start = now(device)
         matrix @ matrix

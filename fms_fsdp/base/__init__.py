@@ -1,1 +1,1 @@
-"""The frozen base model: one interface, its backends, and batched generation."""
+"""The frozen base model: loading and sharding it, its two paths, prefill and batched generation."""

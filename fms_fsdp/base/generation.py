@@ -5,8 +5,10 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,23 +17,85 @@ from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.footprint import PREFILL_TOKENS, generation_budget
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.prefill import load_prefixes
-from fms_fsdp.base.requests import Request, RequestTable, Turn
 from fms_fsdp.base.trace import FINAL, Trace
 
-__all__ = ["Request", "Turn", "generate", "largest"]
 log = logging.getLogger(__name__)
-# The host waits for the device, to see which rows have finished, after this many tokens.
-CHECK_INTERVAL = {"cpu": 1, "cuda": 16}
-# With fewer rows than this, a GPU's pass takes the time to read the weights, and dropping more gains nothing.
-FEWEST_GPU_ROWS = 64
-# A CPU's recorded pass is as quick for each row on this many as on more, and a smaller batch is full for longer.
-MOST_CPU_ROWS, CPU_ROW_STEP = 64, 16
-# A request that takes over a finished row reads its prompt a token at a time, so only this many may be its own.
+# A request that takes over a finished row runs its prompt a token at a time, so only this many may be its own.
 LONGEST_REFILL = 48
-# A decoding pass takes about as long as the prefill of this many tokens.
-PASS_IN_PREFILL_TOKENS = {"cpu": 8, "cuda": 256}
-# Sharded ranks agree to go on after this many passes. On a GPU that would otherwise cost more than a pass.
-LOCKSTEP_ROUND = {"cpu": 1, "cuda": 8}
+SAMPLED = -1
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Tokens that are given, then tokens that the model samples until it ends them or reaches the limit.
+
+    The next turn's given tokens take the place of the token that ended this one. If it has none, the request ends.
+    """
+
+    given: Sequence[int]
+    limit: int
+    temperature: float = 1.0
+    counts: bool = True  # whether the sampled tokens are training targets
+    stop: frozenset[int] = frozenset()  # tokens that end it, besides the model's end tokens
+
+
+@dataclass(frozen=True)
+class Request:
+    """One row to generate. Its samples depend on its seed alone, not on its batch or its rank."""
+
+    turns: Sequence[Turn]
+    seed: Sequence[int]
+    cuts: tuple[int, ...] = ()  # where the prefixes end that its prompt shares with many others
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self.turns[0].given
+
+    @property
+    def most_new_tokens(self) -> int:
+        return sum(len(turn.given) + turn.limit for turn in self.turns) - len(self.prompt)
+
+
+class RequestTable:
+    """The requests laid out as steps, one for each token that they may add, so that the host decides nothing.
+
+    A row's `step` indexes its steps. Past its last come steps that add nothing.
+    """
+
+    def __init__(self, requests: Sequence[Request], end_tokens: frozenset[int], device: torch.device) -> None:
+        self.finished = max(request.most_new_tokens for request in requests)
+        shape = len(requests), self.finished + 1
+        stops = [sorted(end_tokens | turn.stop) for request in requests for turn in request.turns]
+        given, counts, temperature = np.full(shape, SAMPLED), np.zeros(shape, bool), np.ones(shape, np.float32)
+        following, after_stop = np.full(shape, self.finished), np.full(shape, self.finished)
+        stop = np.full((*shape, max(map(len, stops))), SAMPLED)
+        for row, request in enumerate(requests):
+            at = 0
+            for number, turn in enumerate(request.turns):
+                tokens = turn.given if number else ()
+                ends = sorted(end_tokens | turn.stop)
+                given[row, at : at + len(tokens)] = tokens
+                sampled = row, slice(at + len(tokens), at + len(tokens) + turn.limit)
+                counts[sampled] = turn.counts
+                temperature[sampled] = turn.temperature
+                stop[sampled][:, : len(ends)] = ends
+                at = sampled[1].stop
+                if any(len(later.given) for later in request.turns[number + 1 : number + 2]):
+                    after_stop[sampled] = at
+            following[row, : at - 1] = np.arange(1, at)
+        uniform = np.stack([np.random.default_rng(list(request.seed)).random(shape[1]) for request in requests])
+        arrays = given, counts, temperature, following, after_stop, stop, uniform.astype(np.float32)
+        self.given, self.counts, self.temperature, self.following, self.after_stop, self.stop, self.uniform = (
+            upload(torch.from_numpy(array), device) for array in arrays
+        )
+
+    def advance(self, rows: Tensor, step: Tensor, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's next token, whether it counts, and the row's next step."""
+        stopped = (self.stop[rows, step] == samples[:, None]).any(-1)
+        jumped = torch.where(stopped, self.after_stop[rows, step], step)
+        given = self.given[rows, jumped]
+        sampled = given == SAMPLED
+        return torch.where(sampled, samples, given), sampled & self.counts[rows, step], self.following[rows, jumped]
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -79,28 +143,29 @@ def generate(
     generation = _Generation(base, pooled, range(start, start + len(requests)), layers and layers | {FINAL}, sample)
     budget = generation_budget(base.device, free_memory(base.device, world.ranks_per_node))
     budget = min(world.gather(budget)) if layout.tp_size > 1 else budget
-    with base.in_step(LOCKSTEP_ROUND[base.device.type]):
+    with base.in_step(base.backend.lockstep_interval):
         for group in _by_prefix(pooled, base):
             base.inference_mode()(generation.run)(group, budget)
     return generation.trace()
 
 
 def _by_prefix(requests: Sequence[Request], base: BaseModel) -> Iterable[list[int]]:
-    """Requests by number. Those that share a prefix run apart, if reading it once saves more than a batch costs."""
+    """Requests by number. Those that share a prefix run apart, if its one prefill saves more than a batch costs."""
     sharing = defaultdict(list)
     for number, request in enumerate(requests):
-        sharing[tuple(request.prompt[: min(request.cuts, default=0) * base.fast_path])].append(number)
+        cut = min(request.cuts, default=0) if base.fast_path else 0
+        sharing[tuple(request.prompt[:cut])].append(number)
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for prefix, numbers in sharing.items():
         passes = max(requests[number].most_new_tokens for number in numbers)
-        pays = len(numbers) * len(prefix) > passes * PASS_IN_PREFILL_TOKENS[base.device.type]
+        pays = len(numbers) * len(prefix) > passes * base.backend.decoding_pass_tokens
         groups[prefix if pays else ()] += numbers
     return map(sorted, groups.values())
 
 
 def rows_at_once(base: BaseModel, rows: int) -> int:
     """Of so many that fit, where finished rows are refilled."""
-    return min(rows, MOST_CPU_ROWS) if base.device.type == "cpu" and base.graphs else rows
+    return min(rows, base.backend.captured_rows) if base.graphs else rows
 
 
 class _Generation:
@@ -121,19 +186,17 @@ class _Generation:
         while waiting:
             # A batch is padded to its longest prompt, so the longest of those that wait go together.
             by_length = sorted(waiting, key=lambda row: -len(self.requests[row].prompt))
-            length = len(self.requests[by_length[0]].prompt) + max(
-                self.requests[row].most_new_tokens for row in waiting
-            )
-            size = self.base.footprint.rows_that_fit(len(waiting), length, len(self.states), budget)
             prompts = [self.requests[row].prompt for row in by_length]
+            length = len(prompts[0]) + max(self.requests[row].most_new_tokens for row in waiting)
+            size = self.base.footprint.rows_that_fit(len(waiting), length, len(self.states), budget)
             refills = self.base.fast_path and len(prompts[0]) - self._shared(prompts) <= LONGEST_REFILL
-            taken, size = (len(waiting), rows_at_once(self.base, size)) if refills else (size, size)
+            # Long requests start first, so that the batch is full for most of the time.
+            taken = by_length if refills else by_length[:size]
+            taken = sorted(taken, key=lambda row: (-self.requests[row].most_new_tokens, row))
+            size = rows_at_once(self.base, size) if refills else size
             try:
-                # Long requests start first, so that the batch is full for most of the time.
-                self._run_batch(
-                    sorted(by_length[:taken], key=lambda row: (-self.requests[row].most_new_tokens, row)), size
-                )
-                waiting = by_length[taken:]
+                self._run_batch(taken, size)
+                waiting = by_length[len(taken) :]
             except (RuntimeError, MemoryError) as error:
                 # Under a sharded model, the other ranks are in the middle of the pass that failed.
                 if not is_out_of_memory(error) or size == 1 or self.base.layout.lockstep:
@@ -152,77 +215,72 @@ class _Generation:
 
     def _run_batch(self, numbers: list[int], size: int) -> None:
         """Start `size` of these requests. Each of the others takes over a row that has finished."""
-        base, requests = self.base, [self.requests[number] for number in numbers]
-        prompts, table = [list(r.prompt) for r in requests], RequestTable(requests, base.end_tokens, base.device)
-        longest, shared, queue = (
-            max(map(len, prompts)),
-            self._shared(prompts),
-            upload(torch.tensor(numbers), base.device),
-        )
-        prompt_lengths = upload(torch.tensor([len(prompt) for prompt in prompts]), base.device)
-        self.tokens[queue, :longest] = upload(
-            torch.tensor([p + [0] * (longest - len(p)) for p in prompts]), base.device
-        )
+        base, device = self.base, self.base.device
+        requests = [self.requests[number] for number in numbers]
+        table = RequestTable(requests, base.end_tokens, device)
+        prompts = [list(request.prompt) for request in requests]
+        longest, shared = max(map(len, prompts)), self._shared(prompts)
+        queue = upload(torch.tensor(numbers), device)
+        prompt_lengths = upload(torch.tensor([len(prompt) for prompt in prompts]), device)
+        self.tokens[queue, :longest] = upload(torch.tensor([p + [0] * (longest - len(p)) for p in prompts]), device)
         self.lengths[queue] = torch.cat([prompt_lengths[:size], torch.full_like(queue[size:], shared + 1)])
         cache = base.new_cache(longest + table.finished, size)
         real, hidden = self._prefill(prompts[:size], shared, requests[0].cuts, queue, cache)
-        in_table = torch.arange(size, device=base.device)
-        step, started, last = torch.zeros_like(in_table), size, table.finished
+        in_table = torch.arange(size, device=device)  # each row's request
+        step = torch.zeros_like(in_table)
+        started, last_pass = size, table.finished
         for passes in itertools.count(1):
             rows = queue[in_table]
             positions = self.lengths[rows]
-            made, adding = positions - prompt_lengths[in_table], step < table.finished
+            made = positions - prompt_lengths[in_table]  # below 0 while a refilled row runs its prompt
             temperatures, uniforms = table.temperature[in_table, step], table.uniform[in_table, made.clamp(min=0)]
             samples = self.sample(base.logits(hidden), temperatures, uniforms)
             tokens, counts, following = table.advance(in_table, step, samples)
-            tokens, step = torch.where(made < 0, self.tokens[rows, positions], tokens), following * (made >= 0)
-            self.tokens[rows, positions], self.counts[rows, positions] = tokens, (counts & (made >= 0)).long()
-            self.lengths[rows] = positions + adding
+            tokens = torch.where(made < 0, self.tokens[rows, positions], tokens)
+            self.tokens[rows, positions] = tokens
+            self.counts[rows, positions] = (counts & (made >= 0)).long()
+            self.lengths[rows] = positions + (step < table.finished)
+            step = following.masked_fill(made < 0, 0)
 
-            if passes == last and started == len(numbers):
+            if passes == last_pass and started == len(numbers):
                 return
-            if passes % CHECK_INTERVAL[base.device.type] == 0:
+            if passes % base.backend.finish_interval == 0:
                 alive = (step < table.finished).tolist()
                 if free := [row for row, lives in enumerate(alive) if not lives][: len(numbers) - started]:
-                    at, new = upload(torch.tensor(free), base.device), slice(started, started + len(free))
-                    in_table[at] = torch.arange(new.start, new.stop, device=base.device)
-                    tokens[at], real[at] = (
-                        self.tokens[queue[new], shared],
-                        torch.arange(real.shape[1], device=base.device) < shared,
-                    )
+                    at = upload(torch.tensor(free), device)
+                    in_table[at] = torch.arange(started, started + len(free), device=device)
+                    tokens[at] = self.tokens[queue[in_table[at]], shared]
+                    real[at] = torch.arange(real.shape[1], device=device) < shared
                     step, positions = step.index_fill(0, at, 0), positions.index_fill(0, at, shared)
-                    started, last = new.stop, passes + longest - shared + table.finished
+                    started += len(free)
+                    last_pass = passes + longest - shared + table.finished
                 elif not any(alive):
                     return
                 elif len(kept := _rows_to_keep(alive, base)) < len(alive):
                     cache.keep_rows(kept)
-                    kept = upload(kept, base.device)
-                    in_table, step, tokens, positions, real = (
-                        x[kept] for x in (in_table, step, tokens, positions, real)
-                    )
+                    at = upload(kept, device)
+                    in_table, step, tokens, positions, real = (x[at] for x in (in_table, step, tokens, positions, real))
             cache.wrap_if_full(shared)
             real[:, cache.length].fill_(True)
-            visible, alive_now = (
-                real[:, None, : cache.capacity if cache.wrapped else cache.length + 1],
-                step < table.finished,
-            )
-            hidden = self._pass(
-                queue[in_table], tokens[:, None], positions[:, None], alive_now[:, None], visible, cache
-            )
+            visible = real[:, None, : cache.capacity if cache.wrapped else cache.length + 1]
+            living = (step < table.finished)[:, None]
+            hidden = self._pass(queue[in_table], tokens[:, None], positions[:, None], living, visible, cache)
 
     def _shared(self, prompts: Sequence[Sequence[int]]) -> int:
-        """The length of the start that is read once for all. Each prompt keeps a token of its own."""
+        """The length of the start that is run once for all. Each prompt keeps a token of its own."""
         agreed = [len(set(column)) == 1 for column in zip(*prompts)]
         return [*agreed[:-1], False].index(False) if self.base.fast_path else 0
 
     def _prefill(
         self, prompts: list[list[int]], shared: int, cuts: Sequence[int], queue: Tensor, cache: KVCache
     ) -> tuple[Tensor, Tensor]:
-        """Read the queue's first prompts into the cache: the shared start once, and the rest right-aligned, in slices.
+        """Prefill the queue's first prompts: the shared start once, and the rest right-aligned, in slices.
 
         Returns which slots hold real tokens, and each prompt's last hidden state.
         """
-        rows, longest, padded = queue[: len(prompts)], max(map(len, prompts)), len(set(map(len, prompts))) > 1
+        rows = queue[: len(prompts)]
+        longest = max(map(len, prompts))
+        padded = min(map(len, prompts)) < longest
         slots = torch.arange(cache.capacity, device=self.base.device)
         shifted = torch.where(slots < shared, slots, slots - (longest - self.lengths[rows])[:, None])
         real = (slots < shared) | ((shifted >= shared) & (slots < longest))
@@ -262,14 +320,7 @@ class _Generation:
 
 
 def _rows_to_keep(alive: list[bool], base: BaseModel) -> Tensor:
-    """The living rows, with the last ones moved into the gaps so that few need copying.
-
-    Each size of batch is captured anew, so some finished rows stay. A GPU's batch only ever halves.
-    """
-    count, living = len(alive), sum(alive)
-    if base.device.type == "cpu":
-        count = min(count, living + -living % (CPU_ROW_STEP if base.graphs else 1))
-    while base.device.type == "cuda" and count // 2 >= max(living, FEWEST_GPU_ROWS):
-        count //= 2
+    """The living rows, with the last ones moved into the gaps so that few need copying."""
+    count = base.backend.shrunk_batch(len(alive), sum(alive), is_captured=base.graphs is not None)
     movers = (index for index in range(count, len(alive)) if alive[index])
     return torch.tensor([index if alive[index] else next(movers, index) for index in range(count)], dtype=torch.long)

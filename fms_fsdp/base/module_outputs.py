@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from fms_fsdp.arithmetic import round_up
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.parallel.tensor_parallel import joined, share
 from fms_fsdp.base.taps import Tap, tapping
@@ -34,7 +35,7 @@ def capture(
     world, tp_size = base.layout.world, base.layout.tp_size
     copies, copy = world.size // tp_size, world.rank // tp_size
     mine = {}
-    for index in range(copy, len(prompts) + -len(prompts) % copies, copies):
+    for index in range(copy, round_up(len(prompts), copies), copies):
         if index < len(prompts):
             mine[index] = _capture_one(base, prompts[index], taps, edit)
         elif base.layout.lockstep and tp_size == 1:  # the other ranks need this one's shards
@@ -83,20 +84,16 @@ def _capture_one(base: BaseModel, prompt: list[int], taps: dict[str, Tap], edit:
         whole = joined(output, dim, group) if group else output
         edited = edit(name, whole) if edit else None
         whole = whole if edited is None else edited
-        outputs[name] = whole.squeeze(0) if whole.dim() > 2 else whole
-        outputs[name] = outputs[name].to("cpu", copy=True, memory_format=torch.contiguous_format)
+        unbatched = whole.squeeze(0) if whole.dim() > 2 else whole
+        outputs[name] = unbatched.to("cpu", copy=True, memory_format=torch.contiguous_format)
         return share(whole, dim, group) if group else whole
 
     with torch.no_grad(), tapping(taps, observe):
         hidden = base.run(torch.tensor([prompt]), torch.arange(len(prompt))[None])[FINAL]
         for name, tap in taps.items():  # a pass stops short of the head
-            if name not in outputs and isinstance(tap.module, nn.Linear) and _is_head(tap.module, base):
+            if name not in outputs and tap.module is base.output_layer:
                 tap.module(hidden)
     return outputs
-
-
-def _is_head(linear: nn.Linear, base: BaseModel) -> bool:
-    return linear.weight.shape == base.head.weight.shape and linear.weight.is_set_to(base.head.weight)
 
 
 def _split_dimension(output: Tensor, tokens: int) -> int:

@@ -14,13 +14,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.models.cache import KVCache
-from fms_fsdp.base.models.footprint import PREFIX_CACHE_BYTES, SLICE_TOKENS
-from fms_fsdp.base.models.interface import BaseModel
+from fms_fsdp.base.models.interface import BaseModel, States
 from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace, document_ends, positions_in_documents
-
-States = dict[int, Tensor]  # layer -> [tokens, width]
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class _Prefix:
     """Without the shorter prefixes that it continues."""
 
     saved: Any  # by the cache
-    states: States
+    states: States  # [tokens, width]
     nbytes: float
 
 
@@ -41,7 +39,7 @@ def prefill(base: BaseModel, cache: KVCache, tokens: Tensor, documents: Tensor, 
     past, slots = cache.length, torch.arange(len(tokens), device=base.device)
     positions, parts = past + positions_in_documents(documents[None]), []
     starts = slots - upload(positions[0] - past, base.device)  # of each token's document
-    for part in torch.arange(len(tokens)).tensor_split(-(-len(tokens) // SLICE_TOKENS[base.device.type])):
+    for part in torch.arange(len(tokens)).tensor_split(ceil_div(len(tokens), base.backend.prefill_tokens)):
         new, visible = slice(int(part[0]), int(part[-1]) + 1), None
         if base.fast_path:
             keys = torch.arange(-past, new.stop, device=base.device)
@@ -73,7 +71,7 @@ def load_prefixes(
         cache.restore(kept[key].saved)
     for key in reversed(path):
         kept.move_to_end(key)
-    while len(kept) > len(path) and sum(x.nbytes for x in kept.values()) > PREFIX_CACHE_BYTES[base.device.type]:
+    while len(kept) > len(path) and sum(x.nbytes for x in kept.values()) > base.backend.prefix_cache_bytes:
         kept.popitem(last=False)
     return [prefix.states for prefix in path.values()]
 
@@ -101,7 +99,8 @@ def _read_spans(base: BaseModel, text: Trace, layers: set[int]) -> Iterator[tupl
             after[span.prefixes if base.continues_cache else ()].append(span)
     for prefixes, spans in after.items():
         # Only our own cache can hide one document from the next.
-        most = base.longest_read if not prefixes else SLICE_TOKENS[base.device.type] if base.fast_path else 0
+        after_prefix = base.backend.prefill_tokens if base.fast_path else 0
+        most = after_prefix if prefixes else base.longest_read
         for batch in _batches(spans, most, shared=sum(map(len, prefixes))):
             slots = torch.cat(batch)
             documents = torch.arange(len(batch)).repeat_interleave(torch.tensor([len(own) for own in batch]))

@@ -18,23 +18,18 @@ class Tap:
 
 
 @contextmanager
-def tapping(
-    taps: Mapping[Key, Tap], edit: Callable[[Key, Tensor], Tensor | None] | None = None
-) -> Iterator[dict[Key, Tensor]]:
-    """Collect each tap's tensor during the passes made inside the block. What `edit` returns replaces it."""
-    seen: dict[Key, Tensor] = {}
+def tapping(taps: Mapping[Key, Tap], edit: Callable[[Key, Tensor], Tensor | None]) -> Iterator[None]:
+    """`edit` sees each tap's tensor during the passes made inside the block. What it returns replaces that."""
 
     def observe(key: Key, _module: nn.Module, args: Any, output: Any = None) -> Any:
         passing = args if taps[key].input else output
-        tensor = passing[0] if isinstance(passing, tuple) else passing
-        edited = edit(key, tensor) if edit else None
-        seen[key] = tensor if edited is None else edited
-        if edited is None:
-            return None
-        return (edited, *passing[1:]) if isinstance(passing, tuple) else edited
+        if not isinstance(passing, tuple):
+            return edit(key, passing)
+        edited = edit(key, passing[0])
+        return None if edited is None else (edited, *passing[1:])
 
     with ExitStack() as hooks:
         for key, tap in taps.items():
             register = tap.module.register_forward_pre_hook if tap.input else tap.module.register_forward_hook
             hooks.enter_context(register(partial(observe, key)))
-        yield seen
+        yield

@@ -39,7 +39,7 @@ class Trace:
     """Rows of text as the base model saw them. Nothing downstream knows if they were read, generated or replayed.
 
     A prefix that several of a row's chats share is there once, as a document that is followed by all that continue it.
-    The four small tensors stay on the host, so that choosing positions never waits for the device.
+    The four small tensors stay on the host, so that choosing positions needs no host sync.
     """
 
     tokens: Tensor  # [rows, length]
@@ -111,8 +111,3 @@ def document_ends(documents: Tensor) -> Tensor:
     """The slot after the last of each token's document."""
     after = torch.arange(1, documents.shape[1] + 1, device=documents.device)
     return after + positions_in_documents(documents.flip(1)).flip(1)
-
-
-def causal_within_documents(documents: Tensor) -> Tensor:
-    """[rows, query, key]: a token sees itself and what came before it in its own document."""
-    return (documents[:, :, None] == documents[:, None, :]).tril()

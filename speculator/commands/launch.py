@@ -9,8 +9,8 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import main as torchrun
 
-from fms_fsdp.base.loading.load import check_layout
 from fms_fsdp.base.loading.pretrained import load_config
+from fms_fsdp.base.parallel.layout import check_layout
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.signals import STOP_SIGNALS, Stopped, stop_with_parent

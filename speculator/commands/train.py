@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
+from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.base.requests import Request, Turn
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.preparation import check_source
 from fms_fsdp.data.prompts import Prompt

@@ -16,7 +16,6 @@ from fms_fsdp.backends.devices import upload
 from fms_fsdp.backends.graphs import Graphs
 from fms_fsdp.backends.layers import linear_layers, set_forwards
 from fms_fsdp.backends.plain import Linear, Plain
-from fms_fsdp.backends.x86.likeliest import likeliest
 from fms_fsdp.base.models.description import BaseDescription
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter, State
@@ -151,7 +150,8 @@ class Guesser(ABC):
 
     def _with_guesses(self, state: State, depth: int) -> State:
         logits = self.heads[min(depth, len(self.heads) - 1)](state["output"])
-        tokens, probabilities = likeliest(logits, self.drafter.vocabulary, self.breadth)
+        probabilities, places = logits.float().softmax(-1).topk(min(self.breadth, logits.shape[1]))
+        tokens = self.drafter.vocabulary[places]
         return state | {"tokens": tokens, "probabilities": probabilities}
 
 

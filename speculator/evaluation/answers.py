@@ -10,8 +10,8 @@ from torch import Tensor
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.backends.timing import now
 from fms_fsdp.base.generation import Request, Turn
+from fms_fsdp.base.models.general import GeneralModel
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
@@ -125,7 +125,7 @@ def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer
 def _reference_logits(base: BaseModel, text: list[int], last: int) -> tuple[str, Tensor]:
     """Whose they are, and the logits of one forward pass over the text. transformers' uses none of our kernels."""
     tokens = torch.tensor([text], device=base.device)
-    if isinstance(base, StaticModel) and not base.layout.lockstep:
+    if isinstance(base, GeneralModel) and not base.layout.lockstep:
         return "transformers", base.stock_logits(tokens, last)[0]
     hidden = base.run(tokens, torch.arange(len(text))[None])[FINAL]
     return "our own forward pass", base.logits(hidden[0, -last:])

@@ -10,11 +10,11 @@ from drafting import VARIANTS, make_drafter
 from kills import BUDGETED
 from tiny import VOCAB_SIZE, save_tiny, tiny_base, tiny_model
 
+from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.x86 import library
-from fms_fsdp.backends.x86 import linear as int8
-from fms_fsdp.backends.x86.linear import GROUP, Int8Linear, suits_int8
+from fms_fsdp.backends.x86.backend import X86
+from fms_fsdp.backends.x86.linear import GROUP, Int8Linear
 from fms_fsdp.base.generation import Request, Turn, generate
-from fms_fsdp.base.models import static as huggingface
 from fms_fsdp.base.models.general import GeneralModel
 from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL
@@ -29,8 +29,8 @@ A_MOMENT = BUDGETED | {"minutes": 0.01, "corpus_tokens": 200}
 
 @pytest.fixture(autouse=True)
 def without_a_matrix_unit(monkeypatch):
-    monkeypatch.setattr(int8, "has_tiles", lambda: False)
-    if not suits_int8(torch.ones(1, GROUP)):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    if not backend_of(torch.device("cpu")).has_int8(torch.ones(1, GROUP)):
         pytest.skip("this processor has no kernel for 8 bits")
 
 
@@ -62,8 +62,7 @@ def test_the_kernel_is_the_product_of_rounded_groups(dtype):
 @torch.no_grad()
 def test_the_twin_is_near_transformers_and_leaves_the_model_exact(general):
     stock = tiny_model(**WIDE)
-    base = StaticModel.sharing_weights(stock)
-    base = GeneralModel(base) if general else base
+    base = (GeneralModel if general else StaticModel).sharing_weights(stock)
     requests = [Request([Turn(torch.randint(2, VOCAB_SIZE, [4 + row]).tolist(), 12)], [row]) for row in range(3)]
 
     def error(model):
@@ -77,10 +76,16 @@ def test_the_twin_is_near_transformers_and_leaves_the_model_exact(general):
 
 
 def test_a_model_that_rounding_spoils_stays_exact(monkeypatch, caplog):
-    monkeypatch.setattr(huggingface, "rounded_linear", lambda weight, bias: Int8Linear(weight.flip(0), bias))
+    monkeypatch.setattr(X86, "rounded_linear", lambda _, weight, bias: Int8Linear(weight.flip(0), bias))
     base = StaticModel.sharing_weights(tiny_model(**WIDE))
     assert base.in_8_bits() is base
     assert "The model in 8 bits is" in caplog.text
+
+
+def test_a_processor_with_amx_keeps_the_exact_model(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    base = StaticModel.sharing_weights(tiny_model(**WIDE))
+    assert base.in_8_bits() is base
 
 
 @pytest.fixture(scope="module")

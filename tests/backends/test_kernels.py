@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from drafting import VARIANTS, make_drafter
 from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
-from fms_fsdp.backends.fused_layers import fused_norms
-from fms_fsdp.backends.kernels import packed_linear
+from fms_fsdp.backends import backend_of
+from fms_fsdp.backends.cuda import Cuda
+from fms_fsdp.backends.plain import Plain
 from fms_fsdp.backends.x86 import library
-from fms_fsdp.backends.x86 import linear as panels
-from fms_fsdp.backends.x86.cache_attention import attend, suits_attention
+from fms_fsdp.backends.x86.backend import X86
 from fms_fsdp.backends.x86.elementwise import calls_for
-from fms_fsdp.backends.x86.likeliest import likeliest
+from fms_fsdp.backends.x86.linear import PanelLinear
 from fms_fsdp.backends.x86.recording import Recording, Unrecordable
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.models.static import StaticModel
@@ -27,31 +27,35 @@ from speculator.drafters.draft_cache import DraftCache
 
 
 @pytest.mark.parametrize("published", [torch.float32, torch.float16, torch.bfloat16])
-def test_a_packed_linear_map_is_the_plain_one(published):
+@pytest.mark.parametrize("backend", [Plain(), backend_of(torch.device("cpu"))], ids=["torch", "installed"])
+def test_a_packed_linear_layer_is_the_plain_one(published, backend):
     torch.manual_seed(0)
     weight, bias, values = torch.randn(40, 24).to(published).float(), torch.randn(40), torch.randn(2, 3, 24)
-    torch.testing.assert_close(packed_linear(weight, bias)(values), values @ weight.T + bias)
+    torch.testing.assert_close(backend.linear(weight, bias)(values), values @ weight.T + bias)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_panels_multiply_any_shape_and_a_row_alike_in_any_batch(kernel, dtype):
-    if dtype == torch.bfloat16 and not (panels.has_tiles() or panels.has_pairs()):
-        pytest.skip("only a processor with AMX or AVX512-BF16 has a kernel for bfloat16 rows")
+def test_rows_in_bfloat16_go_to_torchs_matmul(kernel):
+    """Which uses AMX or AVX512-BF16 where the processor has them."""
+    weight, values = torch.randn(40, 64).bfloat16(), torch.randn(3, 64).bfloat16()
+    with patch.object(library, "call") as ours:
+        torch.testing.assert_close(X86().linear(weight)(values), F.linear(values, weight))
+    assert not ours.called
+
+
+def test_panels_multiply_any_shape_and_a_row_alike_in_any_batch(kernel):
     torch.manual_seed(0)
     for rows in *range(36), 97, 200:
         inputs, outputs = torch.randint(1, 100, (2,)).tolist()
-        if rows % 2 or dtype == torch.bfloat16:
-            inputs = 4096 if rows == 200 else panels.TILE_INPUTS * (1 + inputs % 4)
-        weight, values = torch.randn(inputs, outputs).bfloat16().to(dtype).T, torch.randn(inputs, rows).to(dtype).T
-        linear, exact = panels.panel_linear(weight, None), values.double() @ weight.double().T
-        torch.testing.assert_close(linear(values), exact.to(dtype), atol=3e-5, rtol=10 * torch.finfo(dtype).eps)
+        weight, values = torch.randn(inputs, outputs).bfloat16().float().T, torch.randn(inputs, rows).T
+        linear, exact = PanelLinear(weight, None), values.double() @ weight.double().T
+        torch.testing.assert_close(linear(values), exact.float(), atol=3e-5, rtol=10 * torch.finfo().eps)
         assert all(torch.equal(linear(row), product) for row, product in zip(values, linear(values)))
 
 
 @pytest.mark.parametrize("values", [torch.ones(2, 7), torch.ones(2, 8).bfloat16(), torch.ones(2, 8, device="meta")])
 def test_panels_refuse_what_they_would_misread(kernel, values):
     with pytest.raises(ValueError, match=r"rows of 8 torch\.float32"):
-        panels.PanelLinear(torch.ones(4, 8), None)(values)
+        PanelLinear(torch.ones(4, 8), None)(values)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
@@ -61,8 +65,12 @@ def test_a_model_published_in_bfloat16_runs_on_panels(kernel, architecture):
     for weight in stock.parameters():
         weight.copy_(weight.bfloat16())
     base, tokens = StaticModel.sharing_weights(stock), torch.randint(VOCAB_SIZE, (2, 9))
-    assert any(isinstance(module.forward, panels.PanelLinear) for module in base.module.modules())
-    (hidden,) = base.run(tokens, torch.arange(9)[None]).values()
+    assert any(isinstance(linear, PanelLinear) for linear in base.kernels.values())
+    with patch.object(library, "call", wraps=library.call) as ours:
+        base.stock_logits(tokens)
+        assert not ours.called
+        (hidden,) = base.run(tokens, torch.arange(9)[None]).values()
+        assert ours.call_count == len(base.kernels) - 1  # all but the LM head
     torch.testing.assert_close(base.logits(hidden), stock(tokens).logits, atol=2e-4, rtol=1e-4)
 
 
@@ -83,8 +91,7 @@ def test_attention_is_the_plain_formula_and_reads_no_hidden_block(kernel, dtype)
         wide_keys, wide_values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
         expected = (query.double() @ wide_keys.mT * 0.2).masked_fill(~visible, -torch.inf).softmax(-1) @ wide_values
         keys[:, :, 16:32] = values[:, :, 16:32] = torch.nan
-        assert suits_attention(query, keys, values, mask)
-        torch.testing.assert_close(attend(query, keys, values, mask, 0.2), expected.transpose(1, 2).to(dtype))
+        torch.testing.assert_close(X86().attention(query, keys, values, mask, 0.2), expected.transpose(1, 2).to(dtype))
 
 
 def small_operations(x, weight, stored, slots):
@@ -142,8 +149,6 @@ def test_no_kernel_is_given_what_it_would_misread(kernel, tensor):
 def test_a_kernel_that_gets_no_memory_says_so_and_ends_a_replay(kernel):
     huge, values = 2**50, torch.ones(2, 8)
     calls = [("attend", *[0] * 15, 1, 1, 1, 1, huge, 16, 16, 4), ("multiply_int8", 0, 0, 0, 1, huge, 32, 4, 0)]
-    if hasattr(library.KERNELS, "multiply_tiles"):
-        calls.append(("multiply_tiles", 0, 0, 0, 1, huge, 32, 4))
     untouched = torch.zeros(2, 8)
     (following,) = calls_for(torch.ops.aten.clone.default, (values,), {}, untouched)
     for call in calls:
@@ -167,15 +172,6 @@ def test_a_library_built_from_other_source_is_left_unused(kernel, tmp_path, monk
         assert library.load_kernels("AVX2") is None
         source.write_text(text)
     assert log.warning.call_count == len(sources) > 0
-
-
-@pytest.mark.parametrize(("size", "count"), [(16, 16), (16, 20), (37, 3), (8192, 6), (640, 1)])
-def test_the_likeliest_are_the_top_of_a_softmax(kernel, size, count):
-    torch.manual_seed(0)
-    logits, names = 5 * torch.randn(size, 3).T + 200, torch.randperm(2 * size)[:size]
-    logits[1] = logits[1].sort().values
-    probabilities, places = logits.double().softmax(-1).topk(min(count, size))
-    torch.testing.assert_close(likeliest(logits, names, count), (names[places], probabilities.float()))
 
 
 @pytest.mark.parametrize("work", [lambda x: float(x.sum()), lambda x: x[x > 0], torch.nonzero])
@@ -215,7 +211,7 @@ def test_recorded_passes_give_transformers_tokens(architecture, changes):
 @pytest.mark.parametrize(("architecture", "count"), [("llama", 9), ("qwen3", 17), ("gemma2", 0), ("gpt_bigcode", 0)])
 @torch.no_grad()
 def test_only_norms_with_the_plain_formula_are_fused(architecture, count):
-    fused = fused_norms(tiny_model(architecture))
+    fused = Cuda().fused_layers(tiny_model(architecture))
     assert len(fused) == count
     for (norm, stand_in), dtype in zip(fused.items(), [torch.float32, torch.bfloat16] * count):
         states = torch.randn(2, 3, len(norm.weight.normal_()), dtype=dtype)

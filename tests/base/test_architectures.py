@@ -12,10 +12,10 @@ from transformers import LlamaForCausalLM, T5Config
 
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.loading import load as loading
-from fms_fsdp.base.loading.load import check_layout
 from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.loading.pretrained import load_tokenizer
 from fms_fsdp.base.models.architecture import active_parameters
+from fms_fsdp.base.parallel.layout import check_layout
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.errors import UserError
 

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 from fms_fsdp.base.loading import quantized
-from fms_fsdp.base.loading.load import check_layout
 from fms_fsdp.base.loading.options import BaseOptions
+from fms_fsdp.base.parallel.layout import check_layout
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.options import parse

@@ -20,7 +20,7 @@ def test_a_wrong_kernel_shows_also_where_generate_is_no_longer_timed(tiny_folder
     prompts = [Prompt.from_text(text) for text in ("one", "two")]
     assert "no mismatch against transformers" in summary(evaluate(base, strategy, prompts, Sampling(6)))
     monkeypatch.setattr(base, "stock_generate", lambda *_: None)
-    monkeypatch.setattr(base, "_products", lambda hidden, right=base._products: right(hidden).roll(1, -1))
+    monkeypatch.setitem(base.kernels, base.output_layer, lambda hidden: base.output_layer(hidden).roll(1, -1))
     assert evaluate(base, strategy, prompts, Sampling(6))["mismatches"] == 2
 
 

@@ -13,9 +13,9 @@ from gpus import REAL, counting_waits, fallbacks, on_gpu
 from tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
 
 from fms_fsdp.backends import flash
+from fms_fsdp.backends.cuda import Cuda
 from fms_fsdp.backends.devices import pick_device
 from fms_fsdp.backends.timing import Stopwatch
-from fms_fsdp.base import generation
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.models.static import StaticModel
@@ -198,32 +198,36 @@ def test_cuda_graphs_give_transformers_tokens_or_make_way(fault, cause):
     assert found["replays"] < 4 if cause else found["replays"] > 30 and found["captures"] <= 4
 
 
-def decode_fused(architecture, compiler):
-    """The products in a pass, before and after, and the greedy tokens of a model whose passes were captured before."""
-    base, said, prompt = gpu_base(architecture, torch.float32), fallbacks(), [5, 6, 7, 5, 6]
+def decode_compiled(architecture, compiler):
+    """The greedy tokens of a model whose passes were captured before, and the calls of its compiled blocks."""
+    base, said, prompt, calls = gpu_base(architecture, torch.float32), fallbacks(), [5, 6, 7, 5, 6], []
+    list(decode(base, Strategy(), prompt, Sampling(6)))
+    compilers = {
+        "real": torch.compile,
+        "none": lambda forward: forward,
+        "wrong": lambda forward: lambda *args, **how: -forward(*args, **how),
+    }
 
-    def products():
-        with spying(F, "linear") as linear:
-            base.run(torch.tensor([prompt]), torch.arange(5)[None], None, base.new_cache(5))
-        return linear.call_count
+    def counted(forward):
+        compiled = compilers[compiler](forward)
+        return lambda *args, **how: calls.append(1) or compiled(*args, **how)
 
-    before, _ = products(), list(decode(base, Strategy(), prompt, Sampling(6)))
-    compilers = {"real": torch.compile, "wrong": lambda forward: lambda *args, **how: -forward(*args, **how)}
-    with patch.object(torch, "compile", compilers.get(compiler)):
-        base.fuse(compiling=compiler is not None)
+    with patch.object(torch, "compile", counted):
+        base.compile()
+    calls.clear()
     tokens = tokens_of(decode(base, Strategy(lookup=True, costs=[1.0] * 4), prompt, Sampling(12)))
-    return before - products(), tokens, said, bool(base.graphs)
+    return len(calls), tokens, said, bool(base.graphs)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "compiler", "saved"),
-    [("qwen2", None, 6), ("gpt_bigcode", None, 0), ("llama", "wrong", 6), *[("qwen3", "real", 6)] * REAL],
+    ("architecture", "compiler"),
+    [("qwen2", "none"), ("gpt_bigcode", "none"), ("llama", "wrong"), *[("qwen3", "real")] * REAL],
 )
-def test_a_fused_model_gives_transformers_tokens_in_fewer_products(architecture, compiler, saved):
-    fewer, tokens, said, captures = on_gpu(decode_fused, architecture, compiler)
+def test_a_compiled_model_gives_transformers_tokens_or_makes_way(architecture, compiler):
+    calls, tokens, said, captures = on_gpu(decode_compiled, architecture, compiler)
     how = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": VOCAB_SIZE}
     expected = tiny_model(architecture, num_hidden_layers=2).generate(torch.tensor([[5, 6, 7, 5, 6]]), **how)
-    assert tokens == expected[0, 5:].tolist() and fewer == saved and captures
+    assert tokens == expected[0, 5:].tolist() and captures and (calls > 0) == (compiler != "wrong")
     assert [line.startswith("Compiling") for line in said] == [True] * (compiler == "wrong")
 
 
@@ -274,7 +278,7 @@ def test_in_bfloat16_answers_part_only_at_ties():
 
 
 def refill_on_a_gpu():
-    generation.CHECK_INTERVAL["cuda"] = 2
+    Cuda.finish_interval = 2
     refilled("llama", "cuda")
 
 

@@ -152,7 +152,7 @@ def measure_phases(preset, ranks, folder):
 
 def spare_the_arithmetic(base):
     """With no numbers there is nothing to check, and a pass of a shape that has been seen shows nothing new."""
-    run, seen = base._tapped, set()
+    run, seen = base._eager_pass, set()
 
     def once(cache, layers, tokens, *rest):
         key = layers, tokens.shape, cache and cache.span
@@ -161,7 +161,7 @@ def spare_the_arithmetic(base):
         seen.add(key)
         return run(cache, layers, tokens, *rest)
 
-    base._tapped, base.graphs, base._reads_by_flash = once, None, True
+    base._eager_pass, base.graphs, base._has_flash = once, None, True
     patch("speculator.drafters.layers.attention._flash_agrees").start()
 
 

@@ -142,7 +142,7 @@ class CudaRules(TorchDispatchMode):
             return NotImplemented  # they come back here as plain tensors
         if place_of_device(kwargs.get("device")) == GPU:
             return mark(self.__torch_dispatch__(function, types, args, kwargs | {"device": CPU}), GPU)
-        if getattr(_thread, "unchecked", False) or function.namespace not in ("aten", "_c10d_functional"):
+        if getattr(_thread, "unchecked", False) or function.namespace not in ("aten", "torch_attn", "_c10d_functional"):
             return Graph.call(function, args, kwargs)
 
         name = function._schema.name.partition("::")[2]

@@ -22,16 +22,16 @@ def _scores(query, key, scale, window):
     return (query @ key.mT * scale).masked_fill(hidden, -torch.inf)
 
 
-def forward(
-    query, key, value, of_queries, of_keys, most_queries, most_keys, *rest, scale, window_size_left=None, **ignored
-):
+def forward(query, key, value, of_queries, of_keys, most_queries, most_keys, is_causal, scale, window_size, *rest):
+    """The operator behind `varlen_attn`."""
+    assert window_size[1] == 0 and is_causal == (window_size[0] == -1)
     outputs, log_sums = [], []
     keys = _documents(of_keys, most_keys, query.shape[1], key, value)
     for (_, q), (_, k, v) in zip(_documents(of_queries, most_queries, query.shape[1], query), keys, strict=True):
-        scores = _scores(q, k, scale, window_size_left)
+        scores = _scores(q, k, scale, window_size[0])
         outputs.append((scores.softmax(-1) @ v).transpose(0, 1))
         log_sums.append(scores.logsumexp(-1))
-    return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, dim=1), *(query.new_empty(0) for _ in range(3))
+    return torch.cat(outputs).to(query.dtype), torch.cat(log_sums, dim=1), query.new_empty(0)
 
 
 def backward(
@@ -53,4 +53,4 @@ def backward(
     )
 
 
-KERNELS = {"_flash_attention_forward": forward, "_flash_attention_backward": backward}
+KERNELS = {"_varlen_attn": forward, "_flash_attention_backward": backward}

@@ -16,8 +16,8 @@ from tiny_architectures import SPECS
 
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.loading.probe import choose_path
-from fms_fsdp.base.models import footprint
-from fms_fsdp.base.models.interface import BaseModel, Layout
+from fms_fsdp.base.models.fast_path import FastPathModel
+from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.stored_traces import read_rows
 from fms_fsdp.base.trace import FINAL
@@ -72,7 +72,7 @@ def assert_states_of_whole_chats(model, trace, tolerance=1e-4):
 
 
 def counting_tokens():
-    return patch.object(BaseModel, "_tapped", autospec=True, side_effect=BaseModel._tapped)
+    return patch.object(FastPathModel, "_eager_pass", autospec=True, side_effect=FastPathModel._eager_pass)
 
 
 def tokens_read(passes):
@@ -123,7 +123,7 @@ def test_states_are_those_of_transformers_pass_over_the_whole_chat(architecture,
     model = tiny_model(architecture, **changes)
     base = StaticModel("tiny", tiny_model(architecture, **changes), tiny_tokenizer(), Layout(World()))
     base, stream = choose_path(base, general), Stream(corpus_of(tmp_path, chats()), 40, 0)
-    with patch.dict(footprint.SLICE_TOKENS, cpu=50):
+    with patch("fms_fsdp.backends.plain.Plain.prefill_tokens", 50):
         for first in 0, 2:  # the second finds the prefixes kept
             trace = read_rows(base, [pack(stream.row(first)), pack(stream.row(first + 1))], [LAYER])
             assert_states_of_whole_chats(model, trace, 1e-3 if architecture == "qwen3_next" else 1e-4)
@@ -131,7 +131,7 @@ def test_states_are_those_of_transformers_pass_over_the_whole_chat(architecture,
 
 def test_a_kept_prefix_changes_no_bit(tmp_path):
     base, stream = tiny_base(), Stream(corpus_of(tmp_path, chats()), 40, 0)
-    with patch.dict(footprint.PREFIX_CACHE_BYTES, cpu=0):
+    with patch("fms_fsdp.backends.plain.Plain.prefix_cache_bytes", 0):
         read_rows(base, [pack([Piece(np.arange(200), np.arange(200) > 150, (100,))])], ())  # which evicts all else
     with counting_tokens() as passes:
         first, again = (read_rows(base, [pack(stream.row(0))], ()) for _ in range(2))

@@ -1,4 +1,4 @@
-/* The small operations between a model's products, on float32 or bfloat16 tensors of four dimensions.
+/* The small operations between a model's matmuls, on float32 or bfloat16 tensors of four dimensions.
  *
  * On one token each is a few dozen instructions, which torch takes microseconds to get to.
  */
@@ -157,26 +157,14 @@ void mean(const struct operation *given)
 
 struct indexed_operation {
     struct operation operation;
-    const int64_t *index;
-    int64_t lines; /* that the index chooses from */
+    const uint64_t *index;
+    uint64_t lines; /* that the index chooses from */
 };
 
-/* A negative index counts from the end, and none leaves the tensor. */
-INLINE int64_t chosen(const struct indexed_operation *indexed, int64_t k)
-{
-    return (indexed->index[k] % indexed->lines + indexed->lines) % indexed->lines;
-}
-
-/* Copies line k of the third dimension to line index[k]. */
+/* Copies line k of the third dimension to line index[k]. No index leaves the tensor. */
 void scatter(const struct indexed_operation *indexed)
 {
     const struct operation *given = &indexed->operation;
-    FOR_LINES(apply(copy_formula, call, line(&call->result, i, j, chosen(indexed, k)), i, j, k))
-}
-
-/* Copies line index[k] of the third dimension to line k. */
-void gather(const struct indexed_operation *indexed)
-{
-    const struct operation *given = &indexed->operation;
-    FOR_LINES(apply(copy_formula, call, line(&call->result, i, j, k), i, j, chosen(indexed, k)))
+    const uint64_t *index = indexed->index, lines = indexed->lines;
+    FOR_LINES(apply(copy_formula, call, line(&call->result, i, j, index[k] % lines), i, j, k))
 }

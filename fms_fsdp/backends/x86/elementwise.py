@@ -38,19 +38,16 @@ def calls_for(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], res
     if operation is aten.mean.dim and args[1:] in (([-1], True), ([first.ndim - 1], True)) and first.stride(-1):
         return [_call("mean", [result.expand_as(first), first, first])]
     if operation is aten.index_copy_.default and _suits(args[3]):
-        return _indexed("scatter", args[1], args[2], first.shape[args[1]], first, args[3])
-    if operation is aten.index.Tensor and len(args[1]) == 1:
-        return _indexed("gather", 0, args[1][0], len(first), result, first)
+        return _scatter(*args)
     return None
 
 
-def _indexed(kernel: str, dim: int, index: Tensor, lines: int, result: Tensor, source: Tensor) -> list[Call] | None:
-    """The kernels take a list of whole lines, along the dimension before the last."""
+def _scatter(result: Tensor, dim: int, index: Tensor, source: Tensor) -> list[Call] | None:
+    """The kernel takes a list of whole lines, along the dimension before the last."""
     if not (index.dtype == torch.long and index.ndim == 1 and index.is_contiguous() and 0 <= dim < result.ndim - 1):
         return None
     result, source = result.movedim(dim, -2), source.movedim(dim, -2)
-    shape = *result.shape[:-2], len(index), result.shape[-1]
-    return [(*_call(kernel, [result, source, source], shape), index, lines)]
+    return [(*_call("scatter", [result, source, source]), index, result.shape[-2])]
 
 
 def _suits(tensor: Tensor) -> bool:
@@ -63,9 +60,9 @@ def _elementwise(kernel: str, result: Tensor, *operands: Tensor) -> Call:
     return _call(kernel, [tensor.expand_as(result).squeeze() for tensor in (result, *operands)])
 
 
-def _call(kernel: str, tensors: list[Tensor], shape: tuple[int, ...] | None = None) -> Call:
+def _call(kernel: str, tensors: list[Tensor]) -> Call:
     padding = DIMENSIONS - tensors[-1].ndim
-    arguments: list[Argument] = [*[1] * padding, *(shape or tensors[-1].shape)]
+    arguments: list[Argument] = [*[1] * padding, *tensors[-1].shape]
     for tensor in tensors:
         arguments += [tensor, tensor.element_size(), *[0] * padding, *tensor.stride()]
     return kernel, *arguments

@@ -1,4 +1,4 @@
-/* Rows times a matrix, both rounded to 8 bits with a scale for each group of inputs. int8.py lays the matrix out.
+/* Rows times a matrix, both rounded to 8 bits with a scale for each group of inputs. linear.py lays the matrix out.
  *
  * A batch of rows is bound by arithmetic, and a lane multiplies four bytes at once. The groups keep a model's few huge
  * activations from drowning the rest. A row's result does not depend on the rows beside it.

@@ -1,4 +1,4 @@
-/* Rows times a bfloat16 matrix, summed in float32. panels.py lays the matrix out and calls this.
+/* float32 rows times a bfloat16 matrix. linear.py lays the matrix out and calls this.
  *
  * Decoding reads every weight from memory once in each pass. In torch's kernels each drafted token adds its arithmetic
  * to the time of that reading. Here the weights are one stream, fetched well ahead, and the arithmetic of several rows
@@ -12,66 +12,43 @@ enum { TILE_ROWS = LANES == 16 ? 12 : 6 };
 enum { BLOCK_ROWS = 96, BYTES_AHEAD = 4096 };
 
 struct product {
-    const char *values;
+    const float *values;
     const words *panels;
-    char *products;
+    float *products;
     int64_t rows, inputs, outputs;
-    int64_t bytes; /* of a value and a product */
 };
 
-/* Adds the products of each lane's two bfloat16. Only for processors with AVX512-BF16. */
-INLINE floats add_pairs(floats sums, words weights, uint32_t values)
+/* The tiles that share a panel each fetch `share` bytes of the weights to come, for every input. */
+INLINE void tile(const struct product *call, int rows, int64_t start, int64_t number, const char *ahead, int64_t share)
 {
-#ifdef __AVX512F__
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(values - (words){0}));
-#endif
-    return sums;
-}
-
-/* The tiles that share a panel each fetch `share` bytes of the weights to come, for every four bytes of a row. */
-INLINE void tile(
-    const struct product *call, int rows, int64_t start, int64_t number, const char *ahead, int64_t share, int bytes)
-{
-    const int64_t inputs = call->inputs, steps = inputs * bytes / 4;
+    const int64_t inputs = call->inputs;
     const words *panel = call->panels + number * inputs;
-    const char *values = call->values + start * inputs * bytes;
+    const float *values = call->values + start * inputs;
     floats first[TILE_ROWS] = {0}, second[TILE_ROWS] = {0};
-    for (int64_t step = 0; step < steps; step++, ahead += share) {
+    for (int64_t input = 0; input < inputs; input++, ahead += share) {
         __builtin_prefetch(ahead);
-        if (bytes == 4) { /* a bfloat16 is the upper half of a float32 */
-            floats low = (floats)(panel[step] << 16), high = (floats)(panel[step] & 0xffff0000u);
-#pragma GCC unroll 12
-            for (int row = 0; row < rows; row++) {
-                first[row] += low * ((const float *)values)[row * steps + step];
-                second[row] += high * ((const float *)values)[row * steps + step];
-            }
-        } else {
-            __builtin_prefetch(ahead + share / 2);
-#pragma GCC unroll 12
-            for (int row = 0; row < rows; row++) {
-                uint32_t pair = ((const uint32_t *)values)[row * steps + step];
-                first[row] = add_pairs(first[row], panel[2 * step], pair);
-                second[row] = add_pairs(second[row], panel[2 * step + 1], pair);
-            }
+        /* a bfloat16 is the upper half of a float32 */
+        floats low = (floats)(panel[input] << 16), high = (floats)(panel[input] & 0xffff0000u);
+        UNROLLED(row, rows) {
+            first[row] += low * values[row * inputs + input];
+            second[row] += high * values[row * inputs + input];
         }
     }
-#pragma GCC unroll 12
-    for (int row = 0; row < rows; row++) {
-        int64_t at = (start + row) * call->outputs + number * 2 * LANES;
-        store_vector(call->products, at, bytes, first[row]);
-        store_vector(call->products, at + LANES, bytes, second[row]);
+    UNROLLED(row, rows) {
+        floats *products = (floats *)(call->products + (start + row) * call->outputs) + 2 * number;
+        products[0] = first[row];
+        products[1] = second[row];
     }
 }
 
 /* The compiler unrolls a tile only for a count of rows that it knows. */
 #define TILE_OF(count) \
     if (count <= TILE_ROWS && end - start == count) \
-        tile(call, count, start, number, ahead + (at - first) * steps * share, share, bytes);
+        tile(call, count, start, number, ahead + (at - first) * call->inputs * share, share);
 
-INLINE void multiply_block(const struct product *call, int64_t first, int64_t last, int64_t number, int bytes)
+INLINE void multiply_block(const struct product *call, int64_t tiles, int64_t first, int64_t last, int64_t number)
 {
-    const int64_t tiles = (call->rows + TILE_ROWS - 1) / TILE_ROWS, steps = call->inputs * bytes / 4;
-    const int64_t size = call->inputs * sizeof(words), share = (size / steps + last - first - 1) / (last - first);
+    const int64_t size = call->inputs * sizeof(words), share = (sizeof(words) + last - first - 1) / (last - first);
     const char *ahead = (const char *)call->panels + number * size + (last - first > 1 ? size : BYTES_AHEAD);
     for (int64_t at = first; at < last; at++) {
         int64_t start = at * call->rows / tiles, end = (at + 1) * call->rows / tiles;
@@ -85,11 +62,6 @@ void multiply(const struct product *call)
     const int64_t tiles = (call->rows + TILE_ROWS - 1) / TILE_ROWS, block = BLOCK_ROWS / TILE_ROWS;
 #pragma omp parallel for collapse(2) schedule(static)
     for (int64_t first = 0; first < tiles; first += block)
-        for (int64_t number = 0; number < call->outputs / (2 * LANES); number++) {
-            int64_t last = first + block < tiles ? first + block : tiles;
-            if (call->bytes == 4)
-                multiply_block(call, first, last, number, 4);
-            else if (LANES == 16)
-                multiply_block(call, first, last, number, 2);
-        }
+        for (int64_t number = 0; number < call->outputs / (2 * LANES); number++)
+            multiply_block(call, tiles, first, first + block < tiles ? first + block : tiles, number);
 }

@@ -32,16 +32,16 @@ from fms_fsdp.base.trace import FINAL
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import DTYPES, World
 
-__all__ = ["check_layout", "load_base", "load_description"]
-
 
 def load_base(options: BaseOptions, world: World) -> BaseModel:
     """Every rank calls this together."""
     name, config, tokenizer, dtype = _prepare(options, world)
-    backend = _through_fms if options.model_arch else _through_transformers
-    base = backend(name, tokenizer, dtype, options, world)
-    base.config.architectures, base.fingerprint = config.architectures, _fingerprint(name, world)
-    base.fuse(options.compile_blocks)
+    through = _through_fms if options.model_arch else _through_transformers
+    base = through(name, tokenizer, dtype, options, world)
+    base.config.architectures = config.architectures
+    base.fingerprint = _fingerprint(name, world)
+    if options.compile_blocks:
+        base.compile()
     return base
 
 

@@ -22,7 +22,6 @@ from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
 from fms_fsdp.base.loading.adapters import adapter_weights, apply_adapter, is_for_wrapper
 from fms_fsdp.base.loading.files import ADAPTER_CONFIG, ModelFiles
-from fms_fsdp.base.loading.names import canonical_name
 from fms_fsdp.base.loading.quantized import (
     BLOCKS_ONLY,
     explaining_format,
@@ -35,7 +34,6 @@ from fms_fsdp.base.loading.quantized import (
 from fms_fsdp.base.models.parts import outside_description, towers_of
 from fms_fsdp.errors import UserError
 
-__all__ = ["canonical_name"]
 log = logging.getLogger(__name__)
 AUTO_CLASSES = [AutoModelForCausalLM, AutoModelForImageTextToText]
 CURES = {

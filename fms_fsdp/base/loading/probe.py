@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fms_fsdp.backends.devices import is_out_of_memory
+from fms_fsdp.backends.fast_paths import first_line
 from fms_fsdp.base.models.architecture import ATTENTION, layer_types, rope_switch, within_reach
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.general import GeneralModel
@@ -41,13 +42,14 @@ def choose_path(base: StaticModel, general: bool = False) -> BaseModel:
         if not (reason := "--general_path is set" if general else _why_not_fast(base, text)):
             log.info("%s takes the fast path: packed rows, a static cache and trees of drafts.", base.name)
             return base
-        text.base = model = GeneralModel(base)
+        text.base = model = GeneralModel(base.name, base.model, base.tokenizer, base.layout)
+        model.kernels = base.kernels  # packed once
         if fault := text.fault(text.packed, max(text.tolerance, LENIENT)):
             raise UserError(f"A pass of {base.name} over padded documents {fault}. {_cure(base)}")
         _find_abilities(model, text)
     limits = {
-        " Its cache cannot be used, so each pass reads the whole text.": not model.caches,
-        " It cannot be padded, so only prompts of one length share a pass.": not model.pads,
+        " Its cache cannot be used, so each new token runs the whole text again.": not model.caches,
+        " It cannot be padded, so only prompts of one length share a batch.": not model.pads,
         " Its cache cannot be rolled back, so drafts are measured along plain decoding.": not model.rolls_back,
     }
     notes = "".join(note for note, applies in limits.items() if applies)
@@ -80,7 +82,7 @@ def _find_abilities(model: GeneralModel, text: "_Probe") -> None:
 
 @torch.no_grad()
 def probe(base: BaseModel, plain_logits: Callable[[Tensor], Tensor]) -> None:
-    """Refuse a model that fails on the fast path, for backends that have no other."""
+    """Refuse a model that fails on the fast path, where there is no other."""
     text = _Probe(base, plain_logits, 0)
     if fault := text.fault_of_fast_path(max(text.tolerance, LENIENT)):
         raise UserError(f"{base.name} cannot verify drafts: {fault}. {_cure(base)}")
@@ -89,8 +91,10 @@ def probe(base: BaseModel, plain_logits: Callable[[Tensor], Tensor]) -> None:
 def _cure(base: BaseModel) -> str:
     if base.layout.tp_size > 1:
         return "If it loads on one rank, its tensor-parallel plan is at fault: use --sharding_strategy=fsdp."
-    rounding = "If that is rounding or overflow, --base_dtype=fp32 cures it. " * (base.embedding.element_size() < 4)
-    return f"{rounding}Speculators need a causal model with a linear head."
+    cure = "Speculators need a causal model with a linear head."
+    if base.embedding.element_size() < 4:
+        return f"If that is rounding or overflow, --base_dtype=fp32 cures it. {cure}"
+    return cure
 
 
 class _Probe:
@@ -103,9 +107,8 @@ class _Probe:
         reach = max(reach, min(int(AFFORDABLE / base.active_parameters), LONGEST_UNASKED))
         self.length = max(min(reach + 3 * COMPARED, base.context_length - DECOY), 3 * COMPARED)
         self.past = self.length - COMPARED
-        tokens = torch.randint(
-            len(base.embedding), (1, self.length + DECOY), generator=torch.Generator().manual_seed(0)
-        )
+        random = torch.Generator().manual_seed(0)
+        tokens = torch.randint(len(base.embedding), (1, self.length + DECOY), generator=random)
         tokens[torch.isin(tokens, torch.tensor([-1, *avoided]))] = min(set(range(len(avoided) + 1)) - set(avoided))
         self.tokens, self.decoy = tokens.split([self.length, DECOY], dim=1)
         self._plain_logits = plain_logits
@@ -125,7 +128,7 @@ class _Probe:
         except Exception as failure:  # the model's code is not ours, and can fail in any way
             if is_out_of_memory(failure) or isinstance(failure, torch.distributed.DistError):
                 raise
-            error, words = math.inf, f"fails ({type(failure).__name__}: {str(failure).partition(chr(10))[0][:120]})"
+            error, words = math.inf, f"fails ({type(failure).__name__}: {first_line(failure)[:120]})"
         log.debug("The check %s %s.", check.__name__, words)
         return max(self.base.layout.world.gather((error, words)))
 

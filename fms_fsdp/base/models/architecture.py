@@ -29,6 +29,10 @@ def first_number(config: Any, *names: str) -> int:
     return next((max(value) if isinstance(value, list | tuple) else value for value in values if value), 0)
 
 
+def head_width(layer: Any) -> int:
+    return first_number(layer, "head_dim") or layer.hidden_size // getattr(layer, "num_attention_heads", 1)
+
+
 def expert_count(config: Any) -> int:
     return first_number(config, *COUNTS)
 
@@ -113,13 +117,13 @@ def _layer_cache(kind: str, layer: Any, tp_size: int) -> LayerCache:
         per_token = latent + layer.qk_rope_head_dim + first_number(layer, "index_head_dim")
     else:
         heads = 1 if getattr(layer, "multi_query", False) else first_number(layer, "num_key_value_heads")
-        width = first_number(layer, "head_dim") or layer.hidden_size // layer.num_attention_heads
-        per_token = 2 * max((heads or layer.num_attention_heads) // tp_size, 1) * width
+        per_token = 2 * max((heads or layer.num_attention_heads) // tp_size, 1) * head_width(layer)
     if rate := getattr(layer, "compress_rates", {}).get(kind):  # DeepSeek-V4 pools tokens, with a gate for each
-        pooled = layer.head_dim + layer.index_head_dim * ("sparse" in kind)
+        pooled = layer.head_dim + (layer.index_head_dim if "sparse" in kind else 0)
         return LayerCache(per_token, layer.sliding_window, 2 * rate * pooled, pooled / rate)
     window = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
-    return LayerCache(per_token, first_number(layer, window) or NEVER, _recurrent_state(layer) * ("hybrid" in kind))
+    per_row = _recurrent_state(layer) if "hybrid" in kind else 0
+    return LayerCache(per_token, first_number(layer, window) or NEVER, per_row)
 
 
 def _recurrent_state(layer: Any) -> int:

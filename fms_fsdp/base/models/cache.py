@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fms_fsdp.backends.batch_attention import key_storage, reads_in_place
+from fms_fsdp.arithmetic import round_up
 from fms_fsdp.backends.devices import upload
 
 
@@ -18,7 +19,8 @@ class KVCache:
     """
 
     def __init__(self, capacity: int, bucket: int = 1, together: int = 1, dtype: torch.dtype | None = None) -> None:
-        self.bucket, self.capacity = bucket, -(-capacity // bucket) * bucket
+        self.bucket = bucket
+        self.capacity = round_up(capacity, bucket)
         self.length = 0
         self.wrapped = False  # it has been full, and `length` is now only where the next pass writes
         self.slots = torch.empty(0, dtype=torch.long)  # those that the pass under way writes, on the device
@@ -31,7 +33,7 @@ class KVCache:
 
     @property
     def span(self) -> int:
-        return self.capacity if self.wrapped else -(-self.length // self.bucket) * self.bucket
+        return self.capacity if self.wrapped else round_up(self.length, self.bucket)
 
     @property
     def positions(self) -> Tensor:
@@ -46,6 +48,14 @@ class KVCache:
         self._positions[:, start : self.length] = positions
         self.slots = torch.arange(start, self.length, device=positions.device)
 
+    def over_span(self, visible: Tensor | None) -> Tensor | None:
+        """The mask of the pass under way, widened to hide the empty slots of the last bucket."""
+        if self.bucket == 1:
+            return visible
+        if visible is None:
+            return (torch.arange(self.span, device=self.slots.device) <= self.slots[:, None])[None]
+        return F.pad(visible, (0, self.span - visible.shape[2]))
+
     def wrap_if_full(self, start: int) -> None:
         """Make a ring of the slots from `start` on. No row may still need the oldest of them."""
         if self.length == self.capacity:
@@ -56,20 +66,14 @@ class KVCache:
         if self._dtype:
             keys, values = keys.to(self._dtype), values.to(self._dtype)
         if layer not in self.layers:
-            self.layers[layer] = self._room(keys, self.bucket == 1 and reads_in_place(keys)), self._room(values)
+            self.layers[layer] = self._room(keys), self._room(values)
         all_keys, all_values = self.layers[layer]
-        for stored, new in (all_keys, keys), (all_values, values):
-            if self.bucket > 1:  # by a tensor, which a captured pass can be given anew
-                stored.index_copy_(2, self.slots, new)
-            else:
-                stored[:, :, self.length - new.shape[2] : self.length] = new
+        all_keys.index_copy_(2, self.slots, keys)  # by a tensor, which a captured pass can be given anew
+        all_values.index_copy_(2, self.slots, values)
         return all_keys[:, :, : self.span], all_values[:, :, : self.span]
 
-    def _room(self, like: Tensor, in_place: bool = False) -> Tensor:
+    def _room(self, like: Tensor) -> Tensor:
         shape = torch.Size([*like.shape[:2], self.capacity, like.shape[3]])
-        if in_place:
-            self._stacks.append(key_storage(like, self.capacity))
-            return self._stacks[-1]
         if not self._unused.get(shape):
             # A bucket's empty slots are read, and a mask does not hide a NaN.
             self._stacks.append((like.new_zeros if self.bucket > 1 else like.new_empty)(self._together, *shape))
@@ -102,7 +106,9 @@ class KVCache:
         """Give a one-row cache, such as a shared prefix, to this many rows."""
         self._positions = self._positions.repeat(rows, 1)
         self.slots = torch.arange(self.length, device=self._positions.device)
-        prefixes, self.layers, self.graphs, self._stacks, self._unused = self.layers, {}, {}, [], {}
+        prefixes, self.layers = self.layers, {}
+        for held in self.graphs, self._stacks, self._unused:
+            held.clear()
         for layer, pair in prefixes.items():
             self.write(layer, *(stored[:, :, : self.length].expand(rows, -1, -1, -1) for stored in pair))
 

@@ -16,7 +16,7 @@ from fms_fsdp.base.loading.fingerprint import model_fingerprint
 
 @dataclass(frozen=True)
 class Head:
-    """The model's output layer, whole on every rank, with whatever the model does to its logits."""
+    """The LM head, whole on every rank, with whatever the model does to its logits."""
 
     weight: Tensor
     bias: Tensor | None = None
@@ -26,8 +26,8 @@ class Head:
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.finish(F.linear(hidden.to(self.weight.dtype), self.weight, self.bias))
 
-    def finish(self, products: Tensor) -> Tensor:
-        logits = products.float() if self.scale == 1 else products.float() * self.scale
+    def finish(self, logits: Tensor) -> Tensor:
+        logits = logits.float() if self.scale == 1 else logits.float() * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
     def restrict(self, vocabulary: Tensor) -> "Head":

@@ -7,24 +7,19 @@ from typing import Any
 
 import torch
 
+from fms_fsdp.arithmetic import ceil_div, round_up
+from fms_fsdp.backends import backend_of
 from fms_fsdp.base.models.architecture import LayerCache, layer_caches, suits_fast_path
 
-# Text is read this many tokens at a time, which bounds the activations.
+# Tokens in a forward pass, which bounds the activations: in the prefill of generation, and of packed rows.
 PREFILL_TOKENS = 4096
 READ_TOKENS = 16384
-# Where attention needs a mask, so many. A CPU works through the masked keys too.
-SLICE_TOKENS = {"cpu": 1024, "cuda": 4096}
-# Shared prefixes are kept up to this size, beside those of the text at hand.
-PREFIX_CACHE_BYTES = {"cpu": 1e9, "cuda": 4e9}
-# A batch of generation may take this much, enough on a GPU for 256 rows of an 8B model, and this share of what is free.
-GENERATION_BYTES = {"cpu": 2e9, "cuda": 32e9}
+# A batch of generation may take this share of the free memory.
 FREE_SHARE = 0.8
-# Slots of the KV cache that attention reads together; see KVCache.
-CACHE_BUCKET = {"cpu": 1, "cuda": 256}
 
 
 def generation_budget(device: torch.device, free: float) -> float:
-    return min(GENERATION_BYTES[device.type], FREE_SHARE * free)
+    return min(backend_of(device).generation_bytes, FREE_SHARE * free)
 
 
 @dataclass(frozen=True)
@@ -49,8 +44,8 @@ class Footprint:
 
     def cache(self, rows: int, length: int) -> float:
         fast = suits_fast_path(self.config) if self.fast_path is None else self.fast_path
-        bucket = CACHE_BUCKET[self.device.type]
-        slots = [-(-length // bucket) * bucket if fast else min(length, layer.window) for layer in self._layers]
+        bucket = backend_of(self.device).cache_bucket
+        slots = [round_up(length, bucket) if fast else min(length, layer.window) for layer in self._layers]
         keys_and_values = sum(n * layer.per_token + length * layer.compressed for n, layer in zip(slots, self._layers))
         return rows * (keys_and_values * self.dtype.itemsize + 4 * sum(layer.per_row for layer in self._layers))
 
@@ -60,8 +55,9 @@ class Footprint:
 
     def reading(self, tokens: int, longest: int, layers: int) -> float:
         """Of so many tokens, with the longest chat among them. Beside the trace that comes of it."""
-        at_once = min(tokens, READ_TOKENS if self.device.type == "cuda" else SLICE_TOKENS["cpu"])
-        mask = SLICE_TOKENS[self.device.type] * longest * (2 + self.dtype.itemsize)
+        backend = backend_of(self.device)
+        at_once = min(tokens, READ_TOKENS if backend.has_flash_attention else backend.prefill_tokens)
+        mask = backend.prefill_tokens * longest * (2 + self.dtype.itemsize)
         return self.activations(at_once) + self.states(at_once, layers) + self.cache(1, longest) + mask
 
     def generating(self, rows: int, length: int, layers: int) -> float:
@@ -73,7 +69,7 @@ class Footprint:
     def rows_that_fit(self, rows: int, length: int, layers: int, budget: float) -> int:
         """How many of these rows to generate at once, in batches of one size. One, even if that does not fit."""
         most = bisect_right(range(1, rows + 1), budget, key=lambda size: self.generating(size, length, layers))
-        return -(-rows // -(-rows // max(most, 1)))
+        return ceil_div(rows, ceil_div(rows, max(most, 1)))
 
 
 def rows_per_read(length: int) -> int:

@@ -22,7 +22,7 @@ class Batch:
     rows: list[int | None]  # None for a row that has left, where the model's cache cannot drop it
     kind: Any  # what its rows have in common
     start: int  # the first slot that it holds
-    length: int  # the slot up to which the model has read
+    length: int  # the slot up to which the model has run
     state: Any = None  # the model's cache
     recording: bool = False  # once it is, the model's cache grows until it is cropped
     undoable: int = 0  # the tokens that can be cropped
@@ -45,7 +45,8 @@ class Batch:
 
     def record(self, tokens: int) -> None:
         """Have the next pass keep what it takes to undo this many tokens."""
-        self.recording, self.undoable = self.recording or tokens > 0, tokens
+        self.recording |= tokens > 0
+        self.undoable = tokens
         if self.recording:
             states = {"recurrent_states_to_keep": max(tokens - 1, 0)} if RECORDS_RECURRENT_STATES else {}
             self.state.activate_past_recording(**states)
@@ -56,11 +57,12 @@ class Batch:
             raise ValueError("its cache cannot be cropped")
         if self.recording:
             self.state.crop(-tokens)
-        self.length, self.undoable = self.length - tokens, 0
+        self.length -= tokens
+        self.undoable = 0
 
 
 class GeneralCache(KVCache):
-    """Keeps the left-padded tokens too. So whatever the model's cache cannot do is done by reading them again."""
+    """Keeps the left-padded tokens too. So whatever the model's cache cannot do is done by running them again."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
@@ -74,7 +76,7 @@ class GeneralCache(KVCache):
             self.tokens, self.starts = tokens.new_zeros(len(tokens) + 1, self.capacity), [0] * len(tokens)
         past, self.length = self.length, self.length + tokens.shape[1]
         self.tokens[:-1, past : self.length] = tokens
-        if real is not None and max(self.starts) >= past:  # so decoding never waits for the device here
+        if real is not None and max(self.starts) >= past:  # so decoding makes no host sync here
             self.starts = (self.length - real.sum(1)).expand(len(tokens)).tolist()
 
     def regroup(self, kinds: list[Any]) -> None:
@@ -105,7 +107,8 @@ class GeneralCache(KVCache):
 
     def restore(self, saved: Any) -> None:
         tokens, batches = saved
-        self.length, self.batches = 0, copy.deepcopy(batches)
+        self.length = 0
+        self.batches = copy.deepcopy(batches)
         self.append(tokens, None)
 
     def keep_rows(self, rows: Tensor) -> None:

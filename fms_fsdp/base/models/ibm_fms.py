@@ -1,6 +1,5 @@
 """The frozen model through ibm-fms. Importing this needs the `fms` extra."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +9,14 @@ from fms.models.llama import LLaMA, LLaMAConfig
 from fms.models.mixtral import Mixtral, MixtralConfig
 from fms.modules.attention import register_attention_op
 from fms.utils.serialization import get_adapted
-from torch import Tensor, nn
+from torch import Tensor
 
 from fms_fsdp.backends.flash import PackedRows
-from fms_fsdp.backends.kernels import additive, grouped_attention, packed_layers, packed_linear, set_forwards
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.description import Head
+from fms_fsdp.base.models.fast_path import FastPathModel, Visible, additive, attention
 from fms_fsdp.base.models.ibm_config import translate
-from fms_fsdp.base.models.interface import BaseModel, Layout
-from fms_fsdp.base.models.static import packs
+from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.parallel.tensor_parallel import mark_split, split_experts
 
 ATTENTION = "static_cache"
@@ -44,7 +42,7 @@ def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, *_: Any, mask: Tensor | None, rows: PackedRows | None, **__: Any
 ) -> Tensor:
     """ibm-fms's own attention guesses the mask and the keys' layout from their shapes, and can guess wrong."""
-    return grouped_attention(nn.Identity(), queries.transpose(1, 2), keys, values, mask, packed_rows=rows)[0]
+    return attention(None, queries.transpose(1, 2), keys, values, mask, packed_rows=rows)[0]
 
 
 register_attention_op(ATTENTION, _store, _attend)
@@ -65,14 +63,7 @@ def convert(stock: Any, model_arch: str) -> Any:
     model.load_state_dict(weights, assign=True)
     if stock.config.tie_word_embeddings:
         model.head.weight = model.base_model.embedding.weight
-    for block in model.base_model.layers:
-        block.register_forward_pre_hook(_input_by_position, with_kwargs=True)
     return model
-
-
-def _input_by_position(_block: nn.Module, _args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Taps read a block's first argument, which ibm-fms passes by name."""
-    return (kwargs["x"],), {name: value for name, value in kwargs.items() if name != "x"}
 
 
 def split_block(block: Any, group: dist.ProcessGroup) -> None:
@@ -91,7 +82,7 @@ def split_block(block: Any, group: dist.ProcessGroup) -> None:
         setattr(block, name, part)
 
 
-class FmsModel(BaseModel):
+class FmsModel(FastPathModel):
     def __init__(
         self, name: str, model: Any, config: Any, tokenizer: Any, end_tokens: frozenset[int], layout: Layout
     ) -> None:
@@ -100,21 +91,10 @@ class FmsModel(BaseModel):
         self.blocks = list(self.decoder.layers)
         self.embedding = self.decoder.embedding.weight.detach()
         self.head = Head(model.head.weight.detach())
-        self._products: Callable[[Tensor], Tensor] = self.head
-        if packs(layout, self.embedding.dtype):
-            set_forwards(packed_layers(self.decoder))
-            self._products = packed_linear(self.head.weight)
+        self.output_layer = model.head
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head.finish(self._products(hidden))
-
-    def _forward(self, tokens: Tensor, positions: Tensor, visible: Tensor | None, cache: KVCache | None) -> Tensor:
-        mask = None if visible is None else additive(visible, self.embedding.dtype)
-        return self._decode(tokens, positions, cache=cache, mask=mask, rows=None)
-
-    def _forward_packed(self, tokens: Tensor, positions: Tensor, rows: PackedRows) -> Tensor:
-        return self._decode(tokens, positions, cache=None, mask=None, rows=rows)
-
-    def _decode(self, tokens: Tensor, positions: Tensor, **for_attention: Any) -> Tensor:
+    def _forward(self, tokens: Tensor, positions: Tensor, visible: Visible, cache: KVCache | None) -> Tensor:
+        mask = additive(visible, self.embedding.dtype) if isinstance(visible, Tensor) else None
+        rows = visible if isinstance(visible, PackedRows) else None
         layers = [(layer, None) for layer in range(len(self.blocks))]
-        return self.decoder(tokens, positions, layers, True, attn_name=ATTENTION, **for_attention)[0]
+        return self.decoder(tokens, positions, layers, True, attn_name=ATTENTION, cache=cache, mask=mask, rows=rows)[0]

@@ -1,32 +1,31 @@
-"""The interface that every backend of the frozen model gives."""
+"""What every way of running the frozen model gives, and what they share."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fms_fsdp.backends.devices import upload
+from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.fast_paths import agrees
-from fms_fsdp.backends.flash import PackedRows, sample_rows, suits_flash
-from fms_fsdp.backends.graphs import MOST_TOKENS, CpuGraphs, CudaGraphs, Graphs
-from fms_fsdp.backends.x86.cache_attention import BLOCK
+from fms_fsdp.backends.graphs import Graphs
+from fms_fsdp.backends.layers import linear_layers, with_forwards
+from fms_fsdp.backends.plain import Linear, Plain
 from fms_fsdp.base.models.architecture import active_parameters
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.base.models.footprint import CACHE_BUCKET, READ_TOKENS, SLICE_TOKENS, Footprint, rows_per_read
-from fms_fsdp.base.parallel.lockstep import Lockstep
-from fms_fsdp.base.taps import Tap, tapping
-from fms_fsdp.base.trace import FINAL, Trace, positions_in_documents
+from fms_fsdp.base.models.footprint import Footprint
+from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.mesh import World
 
-# Slots that hold most answers with their prompts, so that one cache and its captured passes serve them all.
-ROOMY_CACHE = 1024
+States = dict[int, Tensor]  # by layer
+# Rounding to 8 bits moves SmolLM2's states on random tokens by 6%.
+INT8_TOLERANCE, INT8_SAMPLE_TOKENS = 0.2, 32
 
 
 @dataclass(frozen=True)
@@ -41,46 +40,144 @@ class Layout:
     # Its blocks wait on the host, and come to the device for each pass.
     offloaded: bool = False
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether all its weights stay on this rank's device."""
+        return not (self.lockstep or self.offloaded)
+
+    def packs(self, dtype: torch.dtype) -> bool:
+        """Whether its linear layers get a second copy of their weights, laid out for the backend's kernel."""
+        return not self.lockstep and backend_of(self.world.device).packs(dtype)
+
 
 class BaseModel(BaseDescription, ABC):
-    """A frozen causal model. A backend sets the attributes and implements `_forward`."""
+    """A frozen causal model. A subclass sets the attributes."""
 
     module: nn.Module
+    decoder: Any  # all of it but the LM head
     blocks: Sequence[nn.Module]
+    output_layer: nn.Module
     layout: Layout
     # It runs on our static cache, and takes packed rows, shared prefixes and trees.
-    fast_path: bool = True
+    fast_path = False
     # Rejected drafts can be taken back out of its cache.
-    rolls_back: bool = True
-    # Its attention runs on our CPU kernel.
-    skips_hidden_slots: bool = False
-    _cache_dtype: torch.dtype | None = None  # that kernel reads a cache of any precision
+    rolls_back = True
+    # A text that is run in parts gets the states of one pass over it all.
+    continues_cache: bool
+    # What captures its passes, if anything.
+    graphs: Graphs | None = None
+    _cache_dtype: torch.dtype | None = None  # where attention reads a cache of any precision
     _spare_cache: KVCache | None = None
-    _lockstep: Lockstep | None = None
+    _round = 0  # while ranks are kept in step, they agree to go on after so many passes
+    _passes = 0
 
     @abstractmethod
-    def _forward(self, tokens: Tensor, positions: Tensor, visible: Tensor | None, cache: KVCache | None) -> Tensor:
-        """The final hidden states. The cache has already claimed the slots that this pass writes."""
+    def new_cache(self, capacity: int, rows: int = 1) -> KVCache: ...
 
-    def _forward_packed(self, tokens: Tensor, positions: Tensor, rows: PackedRows) -> Tensor:
-        """The same for packed rows. A backend that can hand `rows` to the flash kernel needs no mask."""
-        return self._forward(tokens, positions, rows.mask, None)
+    @abstractmethod
+    def run(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        visible: Tensor | None = None,
+        cache: KVCache | None = None,
+        layers: Iterable[int] = (),
+    ) -> States:
+        """One forward pass: the hidden states at FINAL and at `layers`.
 
-    def fuse(self, compiling: bool) -> None:
-        """Run a GPU's passes in fewer kernels, as far as the backend can. It may move weights, and compile."""
+        `visible` is [rows, queries, keys], over the cached slots and then the new ones. None stands for a plain
+        causal pass, and is allowed for a first pass or for a single token.
+        """
+
+    @abstractmethod
+    def read(self, tokens: Tensor, documents: Tensor, mask: Tensor, layers: Iterable[int] = ()) -> Trace:
+        """The trace of packed rows, of which a few are run at a time. No document sees another."""
+
+    @property
+    def longest_read(self) -> int:
+        """The longest row that `read` should be given: under a mask, it costs the square of its length."""
+        return self.backend.prefill_tokens
+
+    @cached_property
+    def backend(self) -> Plain:
+        return backend_of(self.device)
+
+    @cached_property
+    def kernels(self) -> dict[nn.Module, Linear]:
+        """What layers run in place of their own code, during our passes and at no other time."""
+        if self.layout.packs(self.embedding.dtype):
+            return self._linear_kernels(self.backend.linear)
+        return self.backend.fused_layers(self.decoder)
+
+    def _linear_kernels(self, linear: Callable[..., Linear]) -> dict[nn.Module, Linear]:
+        return linear_layers(self.decoder, linear) | {self.output_layer: linear(self.head.weight, self.head.bias)}
+
+    @contextmanager
+    def _passing(self, layers: Iterable[int]) -> Iterator[States]:
+        """Around each eager forward pass. Collects the inputs of these blocks."""
+        states: States = {}
+
+        def keep(layer: int, _block: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+            states[layer] = args[0] if args else kwargs["x" if "x" in kwargs else "hidden_states"]  # x in ibm-fms
+
+        if self._round and self._passes % self._round == 0:
+            self.layout.world.any(True)
+        self._passes += 1
+        with with_forwards(self.kernels), ExitStack() as hooks:
+            for layer in set(layers) - {FINAL}:
+                hook = self.blocks[layer].register_forward_pre_hook(partial(keep, layer), with_kwargs=True)
+                hooks.enter_context(hook)
+            yield states
+
+    @contextmanager
+    def in_step(self, passes_per_round: int = 1) -> Iterator[None]:
+        """For work in which ranks make different numbers of passes. A tensor-parallel group's never do.
+
+        Every pass gathers weights from all ranks, so a rank that has finished makes empty passes until all have.
+        """
+        if self._round or not self.layout.lockstep or self.layout.tp_size > 1:
+            yield
+            return
+        self._round, self._passes = passes_per_round, 0
+        try:
+            yield
+        finally:
+            self._round = 0
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        while self._passes % passes_per_round or self.layout.world.any(False):
+            self.run(token, token)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head.finish(self.kernels.get(self.output_layer, self.output_layer)(hidden))
+
+    def compile(self) -> None:
+        """Compile its blocks, where that pays."""
 
     def in_8_bits(self) -> "BaseModel":
-        """A twin that is quicker on a CPU's batch and not exact, or the model itself where the backend has none."""
-        return self
+        """A twin that is quicker on a batch and not exact, or the model itself where the backend has none."""
+        if not (self.layout.packs(self.embedding.dtype) and self.backend.has_int8(self.head.weight)):
+            return self
+        twin = copy.copy(self)
+        twin.kernels = self._linear_kernels(self.backend.rounded_linear)
+        twin._cache_dtype = torch.bfloat16  # a batch's attention takes the time to read its cache
+        twin._spare_cache = None
+        tokens = self._sample()[0].view(1, -1)[:, : min(INT8_SAMPLE_TOKENS, self.context_length)]
 
-    def new_cache(self, capacity: int, rows: int = 1) -> KVCache:
-        """A few rows' cache is soon read, so it takes larger buckets, which makes for fewer shapes."""
-        together = len(self.blocks) if rows == 1 else 1
-        if self.skips_hidden_slots:  # then an empty slot costs nothing but its memory
-            slots = -(-max(capacity, min(ROOMY_CACHE, self.context_length) * (rows == 1)) // BLOCK) * BLOCK
-            return KVCache(slots, slots, together, self._cache_dtype)
-        bucket = CACHE_BUCKET[self.device.type]
-        return KVCache(capacity, 2 * bucket if rows < 8 and bucket > 1 else bucket, together)
+        def states(model: BaseModel) -> list[Tensor]:
+            length = tokens.shape[1]
+            return [model.run(tokens, torch.arange(length)[None], None, model.new_cache(length))[FINAL]]
+
+        is_close = agrees("The model in 8 bits", partial(states, twin), partial(states, self), INT8_TOLERANCE)
+        return twin if is_close else self
+
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        """Tokens and documents for checking a kernel. The documents are short, so that a leak changes most tokens."""
+        documents = torch.stack([torch.arange(24) // 5, torch.arange(24) // 7])
+        random = torch.Generator().manual_seed(0)
+        return torch.randint(len(self.embedding), documents.shape, generator=random), documents
+
+    def _blank_states(self, layers: Iterable[int], *shape: int) -> States:
+        return {layer: self.embedding.new_zeros(*shape, self.head.weight.shape[1]) for layer in {FINAL, *layers}}
 
     @contextmanager
     def borrowed_cache(self, capacity: int) -> Iterator[KVCache]:
@@ -89,7 +186,7 @@ class BaseModel(BaseDescription, ABC):
         if cache is None or cache.capacity < capacity:
             cache = self.new_cache(capacity)
         yield cache
-        if getattr(cache, "graphs", None):
+        if cache.graphs:
             cache.keep_slots(0, [])
             self._spare_cache = cache
 
@@ -97,13 +194,10 @@ class BaseModel(BaseDescription, ABC):
     def footprint(self) -> Footprint:
         return Footprint(self.config, self.embedding.dtype, self.device, self.layout.tp_size, self.fast_path)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
-
     def stock_generate(
         self, prompt: list[int], max_new_tokens: int, temperature: float, top_p: float = 1, top_k: int = 0
     ) -> list[int] | None:
-        """The new tokens from transformers' own `generate`, or None where this backend or layout has none."""
+        """The new tokens from transformers' own `generate`, or None where this model or layout has none."""
         return None
 
     @property
@@ -122,153 +216,3 @@ class BaseModel(BaseDescription, ABC):
     def inference_mode(self) -> Any:
         """A decorator for many small passes. Inference mode spares much overhead, but sharded models fail in it."""
         return torch.no_grad() if self.layout.lockstep else torch.inference_mode()
-
-    @contextmanager
-    def in_step(self, passes_per_round: int = 1) -> Iterator[None]:
-        """For work in which ranks make different numbers of passes. A tensor-parallel group's never do."""
-        if self._lockstep or not self.layout.lockstep or self.layout.tp_size > 1:
-            yield
-            return
-        self._lockstep = lockstep = Lockstep(self.layout.world, self._empty_pass, passes_per_round)
-        try:
-            yield
-        finally:
-            self._lockstep = None
-        lockstep.finish()
-
-    @torch.no_grad()
-    def _empty_pass(self) -> None:
-        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        self._forward(token, token, None, None)
-
-    @torch.no_grad()
-    def run(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        visible: Tensor | PackedRows | None = None,
-        cache: KVCache | None = None,
-        layers: Iterable[int] = (),
-    ) -> dict[int, Tensor]:
-        """One pass: the hidden states at FINAL and at `layers`.
-
-        `visible` is [rows, queries, keys], over the cached slots and then the new ones. None stands for a plain
-        causal pass, and is allowed for a first pass or for a single token.
-        """
-        layers, tokens, positions = tuple(layers), upload(tokens, self.device), upload(positions, self.device)
-        if isinstance(visible, Tensor):
-            visible = upload(visible, self.device)
-        if cache is None:
-            return self._tapped(None, layers, tokens, positions, visible)
-        assert not isinstance(visible, PackedRows)
-        captures = cache.length and tokens.shape[1] <= MOST_TOKENS
-        return self._cached_pass(self.graphs if captures else None, cache, layers, tokens, positions, visible)
-
-    def _cached_pass(
-        self,
-        replaying: Graphs | None,
-        cache: KVCache,
-        layers: tuple[int, ...],
-        tokens: Tensor,
-        positions: Tensor,
-        visible: Tensor | None,
-    ) -> dict[int, Tensor]:
-        cache.extend(positions)
-        visible = _over_span(visible, cache)
-        if replaying is None or visible is None:
-            return self._tapped(cache, layers, tokens, positions, visible)
-
-        def forward(slots: Tensor, *inputs: Tensor) -> dict[int, Tensor]:
-            cache.slots = slots
-            return self._tapped(cache, layers, *inputs)
-
-        return replaying.run(
-            forward, cache.graphs, frozenset({*layers, FINAL}), cache.slots, tokens, positions, visible
-        )
-
-    def _tapped(
-        self,
-        cache: KVCache | None,
-        layers: tuple[int, ...],
-        tokens: Tensor,
-        positions: Tensor,
-        visible: Tensor | PackedRows | None,
-    ) -> dict[int, Tensor]:
-        if self._lockstep:
-            self._lockstep.before_pass()
-        with tapping({layer: Tap(self.blocks[layer], input=True) for layer in layers if layer != FINAL}) as states:
-            if isinstance(visible, PackedRows):
-                states[FINAL] = self._forward_packed(tokens, positions, visible)
-            else:
-                states[FINAL] = self._forward(tokens, positions, visible, cache)
-        return states
-
-    def read(self, tokens: Tensor, documents: Tensor, mask: Tensor, layers: Iterable[int] = ()) -> Trace:
-        """The trace of packed rows, of which a few are read at a time. No document sees another."""
-        layers, size, flash = tuple(layers), rows_per_read(tokens.shape[1]), self._reads_by_flash
-        states: dict[int, Tensor] = {}
-        for span in (slice(start, start + size) for start in range(0, len(tokens), size)):
-            rows, packed = (
-                PackedRows(documents[span], self.device),
-                bool((documents[span] != documents[span, :1]).any()),
-            )
-            visible = None if not packed else rows if flash else rows.mask
-            for layer, seen in self.run(
-                tokens[span], positions_in_documents(rows.documents), visible, None, layers
-            ).items():
-                if layer not in states:
-                    states[layer] = seen if size >= len(tokens) else seen.new_empty(len(tokens), *seen.shape[1:])
-                if states[layer] is not seen:
-                    states[layer][span] = seen
-        return Trace(tokens, documents, mask, states)
-
-    @property
-    def longest_read(self) -> int:
-        """The longest row that `read` should be given: without the flash kernel, it costs the square of its length."""
-        return READ_TOKENS if self._reads_by_flash else SLICE_TOKENS[self.device.type]
-
-    @property
-    def continues_cache(self) -> bool:
-        """Whether a text that is run in parts gets the states of one pass over it all."""
-        return True
-
-    @cached_property
-    def _reads_by_flash(self) -> bool:
-        if not suits_flash(self.device, self.embedding.dtype):
-            return False
-        rows = sample_rows(self.device)
-        tokens = torch.randint(len(self.embedding), rows.documents.shape, generator=torch.Generator().manual_seed(0))
-
-        def read(visible: Tensor | PackedRows) -> list[Tensor]:
-            return [self.run(tokens, positions_in_documents(rows.documents), visible)[FINAL]]
-
-        return agrees("Flash attention in the base model", lambda: read(rows), lambda: read(rows.mask))
-
-    @cached_property
-    def graphs(self) -> Graphs | None:
-        """What captures its passes, if anything. Checked on tokens and slots other than those of the captured pass."""
-        if self.layout.lockstep or self.layout.offloaded or not self.fast_path:
-            return None
-        cuda = self.device.type == "cuda"
-        if not (cuda or self.skips_hidden_slots):
-            return None
-        replaying = CudaGraphs("Replaying a CUDA graph") if cuda else CpuGraphs("Replaying a recorded pass")
-        shape = replaying.plain_runs + 3, 2, 1
-        tokens = upload(torch.randint(len(self.embedding), shape, generator=torch.Generator()), self.device)
-
-        def decode(how: Graphs | None) -> list[Tensor]:
-            cache, positions = self.new_cache(len(tokens), 2), torch.zeros_like(tokens[0])
-            return [
-                self._cached_pass(how, cache, (), new, positions + at, None)[FINAL] for at, new in enumerate(tokens)
-            ]
-
-        return replaying.checked(decode)
-
-
-def _over_span(visible: Tensor | None, cache: KVCache) -> Tensor | None:
-    """The mask, widened to hide the empty slots of the cache's last bucket."""
-    if getattr(cache, "bucket", 1) == 1:
-        return visible
-    if visible is None:
-        return (torch.arange(cache.span, device=cache.slots.device) <= cache.slots[:, None])[None]
-    return F.pad(visible, (0, cache.span - visible.shape[2]))

@@ -1,17 +1,18 @@
 """Finding the parts of any transformers model: its decoder, blocks, final norm, head, and a wrapper's towers."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fms_fsdp.backends.layers import with_forwards
 from fms_fsdp.base.models.description import Head
 from fms_fsdp.errors import UserError
 
-# Products so small that a cap leaves them alone, and so large that it gives itself.
+# Logits so small that a cap leaves them alone, and so large that it gives itself.
 TINY, HUGE = 2.0**-40, 2.0**60
 
 
@@ -84,7 +85,8 @@ def _outermost(names: Iterable[str]) -> list[str]:
 def head_of(model: Any) -> Head:
     """Granite divides its logits, Cohere multiplies them and Gemma caps them, each by a setting of its own. So the
     scale and the cap are measured, in the model's own forward pass around stand-ins for its body and its head."""
-    output, scale, cap = model.get_output_embeddings(), 1.0, None
+    output = model.get_output_embeddings()
+    scale, cap = 1.0, None
     ones = _BodyOutput(torch.ones(1, 1, 1, dtype=torch.float64))
     stand_ins: dict[nn.Module, Callable[..., Any]] = {
         body_of(model): lambda *_, **__: ones,
@@ -92,7 +94,7 @@ def head_of(model: Any) -> Head:
         output: lambda hidden: hidden.double() * torch.tensor([TINY, HUGE], dtype=torch.float64),
     }
     # A model that cannot run like this is taken to leave its logits alone, which the probe then checks.
-    with suppress(AttributeError, TypeError, ValueError, RuntimeError), _running(stand_ins), torch.no_grad():
+    with suppress(AttributeError, TypeError, ValueError, RuntimeError), with_forwards(stand_ins), torch.no_grad():
         tokens = torch.zeros(1, 1, dtype=torch.long, device=output.weight.device)
         small, large = model(input_ids=tokens).logits.flatten().tolist()
         scale, cap = small / TINY, large if large < HUGE**0.5 else None
@@ -110,16 +112,3 @@ class _BodyOutput:
         """Caches, attentions, router logits and whatever else a model passes on."""
         if name.startswith("_"):
             raise AttributeError(name)
-
-
-@contextmanager
-def _running(stand_ins: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    earlier = {module: vars(module).get("forward") for module in stand_ins}
-    for module, forward in stand_ins.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module, own in earlier.items():
-            del vars(module)["forward"]
-            vars(module).update({"forward": own} if own else {})

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+from fms_fsdp.backends import backend_of
 from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.parallel.layout import mesh_shape
@@ -37,7 +38,7 @@ def distribute(
     if tensor_parallel:
         group = world.mesh(dp=copies, tp=sharing).get_group("tp")
     if fully_sharded:
-        pinned = world.device.type == "cuda"
+        pinned = backend_of(world.device).has_own_memory
         settings: dict[str, Any] = {
             "mesh": world.mesh(replicate=copies, shard=sharing),
             "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if options.cpu_offload else OffloadPolicy(),

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fms_fsdp.arithmetic import round_up
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.backends.fast_paths import agrees
@@ -155,7 +156,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int
         mask = visible(span)
         if backend.drops_hidden_keys:
             seen = mask.flatten(0, 1).any(0)
-            kept = seen.byte().argsort(descending=True, stable=True)[: int(seen.sum()) + -int(seen.sum()) % KEY_STEP]
+            kept = seen.byte().argsort(descending=True, stable=True)[: round_up(int(seen.sum()), KEY_STEP)]
             mask, key, value = mask.index_select(2, kept), key.index_select(1, kept), value.index_select(1, kept)
         queries, key, value = (tensor.transpose(1, 2) for tensor in (queries.flatten(1, 2), key, value))
         mask = mask.repeat_interleave(slots, dim=1)[:, None]

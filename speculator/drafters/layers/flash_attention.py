@@ -77,7 +77,7 @@ class FlashToText(torch.autograd.Function):
         layout = context.layout
         spread = [layout.spread(tensor, at) for tensor in (gradient, query, output, total)]
         of_query, *of_copies = layout.sequences.gradients(
-            *spread[:2], *layout.keys_values(shared), *spread[2:], query.shape[-1] ** -0.5, context.window
+            *spread[:2], *layout.keys_values(shared), *spread[2:], scale=query.shape[-1] ** -0.5, window=context.window
         )
         of_shared = torch.zeros_like(shared.flatten(0, 1), dtype=torch.float32)
         of_shared.index_add_(0, layout.keys, torch.cat(of_copies, dim=-1).float())

@@ -13,7 +13,6 @@ import torch
 from fms_fsdp.backends.devices import free_memory
 from fms_fsdp.backends.x86.linear import BYTES_IN_A_WEIGHT, GROUP
 from fms_fsdp.base.generation import Request
-from fms_fsdp.base.models.footprint import GENERATION_BYTES
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.errors import UserError
@@ -106,5 +105,6 @@ def every_family_layers(config: Any) -> set[int]:
 
 def _has_room(model: BaseModel) -> bool:
     """For the weights in 8 bits, beside a whole batch."""
-    needed = BYTES_IN_A_WEIGHT * sum(weight.numel() for weight in model.module.parameters()) + GENERATION_BYTES["cpu"]
+    weights = sum(weight.numel() for weight in model.module.parameters())
+    needed = BYTES_IN_A_WEIGHT * weights + model.backend.generation_bytes
     return needed < free_memory(model.device, model.layout.world.ranks_per_node)

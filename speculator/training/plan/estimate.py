@@ -17,10 +17,9 @@ from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.backends.x86.linear import BYTES_IN_A_WEIGHT
 from fms_fsdp.base.loading.pretrained import empty_model, load_config, load_tokenizer
 from fms_fsdp.base.loading.quantized import packed_bytes, stays_packed
-from fms_fsdp.base.models.footprint import PREFIX_CACHE_BYTES, Footprint, generation_budget
+from fms_fsdp.base.models.footprint import Footprint, generation_budget
 from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.models.parts import blocks_of
-from fms_fsdp.base.models.static import packs
 from fms_fsdp.base.parallel.layout import check_layout, mesh_shape
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.chat_options import set_chat_options
@@ -130,7 +129,7 @@ class Estimate:
             blocks + gathered
         ) * in_a_weight
         layout = Layout(World(self.device), lockstep=self.sharing > 1)
-        if self.blocks and packs(layout, self.dtype) and not stays_packed(self.model):
+        if self.blocks and layout.packs(self.dtype) and not stays_packed(self.model):
             base += (self.in_blocks + self.in_head) * min(self._stored_size, self.dtype.itemsize)
         drafter = self._optimizer_state / self.shards + self._tables + on_cpu * self._checkpoint_copy
         return {LIBRARIES: self.backend.runtime_bytes, BASE: base, DRAFTER: drafter}
@@ -268,7 +267,7 @@ class Estimate:
             making = max(making, footprint.reading(tokens * config.tp_size, longest, 0) + config.tp_size * trace)
         if self.blocks and config.data_path:
             prompt = footprint.cache(1, self.longest_prompt) + footprint.states(self.longest_prompt, self.layers)
-            prefixes = min(prompt * (lengths.latest_answer > 0), PREFIX_CACHE_BYTES[self.device.type])
+            prefixes = min(prompt * (lengths.latest_answer > 0), self.backend.prefix_cache_bytes)
         return prefixes + max(making, generated + trace + self._drafter_pass(tokens, targets))
 
     def _drafter_pass(self, tokens: int, targets: int) -> float:

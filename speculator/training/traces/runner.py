@@ -8,10 +8,9 @@ import torch
 
 from fms_fsdp.backends.devices import free_memory
 from fms_fsdp.backends.timing import seconds_for
-from fms_fsdp.base.generation import Request, generate, largest, rows_at_once
+from fms_fsdp.base.generation import Request, Turn, generate, largest, rows_at_once
 from fms_fsdp.base.models.footprint import generation_budget
 from fms_fsdp.base.models.interface import BaseModel
-from fms_fsdp.base.requests import Turn
 from fms_fsdp.base.stored_traces import read_rows
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.stream.packing import Row

@@ -12,8 +12,8 @@ import torch
 from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.timing import Stopwatch, seconds_for
+from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.base.requests import Request, Turn
 from fms_fsdp.base.stored_traces import known_states, text_of
 from fms_fsdp.base.trace import Trace
 from fms_fsdp.data.stream.packing import TOKENS_PER_TARGET, Piece, pack, packed_length, split_row
