@@ -19,6 +19,7 @@ from fms_fsdp.backends.x86.elementwise import calls_for
 from fms_fsdp.backends.x86.linear import PanelLinear
 from fms_fsdp.backends.x86.recording import Recording, Unrecordable
 from fms_fsdp.base.generation import Request, Turn, generate
+from fms_fsdp.base.models.fast_path import additive
 from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.errors import UserError
 from speculator.decoding.decoder import Sampling, decode, tokens_of
@@ -92,6 +93,21 @@ def test_attention_is_the_plain_formula_and_reads_no_hidden_block(kernel, dtype)
         expected = (query.double() @ wide_keys.mT * 0.2).masked_fill(~visible, -torch.inf).softmax(-1) @ wide_values
         keys[:, :, 16:32] = values[:, :, 16:32] = torch.nan
         torch.testing.assert_close(X86().attention(query, keys, values, mask, 0.2), expected.transpose(1, 2).to(dtype))
+
+
+@pytest.mark.parametrize(("past", "document", "ours"), [(100, 160, False), (0, 160, False), (4, 10, True)])
+def test_a_long_prefill_goes_to_torch_unless_most_slots_are_hidden(kernel, past, document, ours):
+    torch.manual_seed(0)
+    query, (keys, values) = torch.randn(1, 4, 160, 16), torch.randn(2, 1, 2, 512, 16)
+    own, slots = torch.arange(160)[:, None], torch.arange(512) - past
+    visible = (slots < 0) | (slots <= own) & (slots // document == own // document)
+    scores = (query @ keys.repeat_interleave(2, 1).mT * 0.2).masked_fill(~visible, -torch.inf)
+    expected = scores.softmax(-1) @ values.repeat_interleave(2, 1)
+    keys[:, :, 272:] = values[:, :, 272:] = torch.nan
+    with patch.object(library, "call", wraps=library.call) as call:
+        found = X86().attention(query, keys, values, additive(visible[None], torch.float32), 0.2)
+    torch.testing.assert_close(found, expected.transpose(1, 2))
+    assert call.called == ours
 
 
 def small_operations(x, weight, stored, slots):

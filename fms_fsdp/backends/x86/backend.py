@@ -11,6 +11,10 @@ from fms_fsdp.backends.x86 import library
 from fms_fsdp.backends.x86.linear import GROUP, Int8Linear, PanelLinear
 from fms_fsdp.backends.x86.recording import Recording
 
+# On more queries torch's kernel is the quicker, if at least this share of its work is not on hidden slots.
+MANY_QUERIES, DENSE = 128, 0.4
+HIDDEN = -1e30  # as in attention.c
+
 
 class X86(Plain):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
@@ -37,6 +41,11 @@ class X86(Plain):
         if mask is None or not self._suits_attention(query, key, value, mask):
             return super().attention(query, key, value, mask, scale)
         rows, heads, tokens, _ = query.shape
+        if tokens > MANY_QUERIES:
+            visible = mask > HIDDEN
+            filled = int(visible.flatten(0, 2).any(0).nonzero()[-1]) + 1
+            if visible.count_nonzero() > DENSE * len(mask) * tokens * filled:
+                return super().attention(query, key[:, :, :filled], value[:, :, :filled], mask[..., :filled], scale)
         _, key_heads, slots, key_width = key.shape
         wide, mask = query.float(), mask.float()
         output = wide.new_empty(rows, tokens, heads, value.shape[3])
