@@ -66,7 +66,8 @@ def read_config(folder: Path) -> Fields:
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    file, tensors = folder / WEIGHTS, {}
+    file = folder / WEIGHTS
+    tensors: dict[str, Tensor] = {}
     if not file.exists() and (folder / GGUF_FILE).exists():
         return read_file(folder / GGUF_FILE)
     try:

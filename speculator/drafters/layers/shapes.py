@@ -40,7 +40,7 @@ class TransformerShape(FamilyShape):
         ranks = math.gcd(most_ranks(config), _count(config, "intermediate_size"))
         inner_width = round_up(ceil_div(8 * width, 3), math.lcm(64, ranks))
         sliding_layers = tuple(range(own["layers"])) if own.get("sliding_window") else ()
-        fields = settings.common(config) | heads | own
+        fields: dict[str, Any] = settings.common(config) | heads | own
         return cls(**fields, width=width, inner_width=inner_width, sliding_layers=sliding_layers)
 
     def window(self, layer: int) -> int | None:

@@ -111,7 +111,7 @@ def _build(
     settings.expect("use_aux_hidden_state", True)
     if (source.folder / "mask_embedding.pt").exists():
         raise source.damaged("keeps its mask embedding in a pickle, which is never opened since it can run code")
-    fields = read_layers(source, layers) | {"qk_norm": True}
+    fields: dict[str, Any] = read_layers(source, layers) | {"qk_norm": True}
     from_anchor = settings.read("sample_from_anchor", bool, dspark)
     idle_slots = 0 if from_anchor else 1
     causal_layers = tuple(range(fields["layers"])) if causal else ()
