@@ -54,7 +54,7 @@ class Renderer:
         self._repair_if_needed(_arguments_as_text, tool_use("call00001"), ARGUMENT, self._forms)
         self._repair_if_needed(_short_call_ids, tool_use("call_of_many_characters"))
         self._repair_if_needed(_linked_results, tool_use(None))
-        self.flattens_tools = self._repair_if_needed(_tools_as_text, [*tool_use("call00001"), answer(ANSWER)])
+        self.flat_tools = self._repair_if_needed(_tools_as_text, [*tool_use("call00001"), answer(ANSWER)])
         # Where a template drops calls after the first, the results that follow would answer calls that nobody made.
         self.splits_calls = self._repair_if_needed(_one_call_a_turn, tool_use("call00001", "call00002"), ARGUMENT + "1")
 
@@ -71,7 +71,7 @@ class Renderer:
         return messages
 
     def render(self, messages: list[Message], tools: list[Any] | None, cue: bool = False, **variables: Any) -> str:
-        """Repaired messages as text. With `cue`, the template adds what makes the model answer."""
+        """Repaired messages as text. The `cue` is the generation prompt, after which the model answers."""
         for form in self._developer, *self._forms:
             messages = form(messages)
         try:

@@ -64,8 +64,7 @@ class Template:
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens after which the model writes the next answer."""
         renderer = self._format(chat).renderer
-        self._check_not_rendered(chat)
-        text = renderer.render(renderer.repaired(chat.messages), chat.tools, cue=True)
+        text = renderer.render(self._messages(chat), chat.tools, cue=True)
         return self._tokenizer.encode(text, add_special_tokens=self._adds_special_tokens(chat), verbose=False)
 
     def around_question(self, system: str | None = None, tools: list[Any] | None = None) -> tuple[str, str]:
@@ -90,8 +89,7 @@ class Template:
 
         They may end with the first turn that is found to lie past the context.
         """
-        self._check_not_rendered(chat)
-        messages = self._format(chat).renderer.repaired(chat.messages)
+        messages = self._messages(chat)
         whole = self._in_stretches(chat, messages)
         return [whole] if whole else self._turn_by_turn(chat, messages, context_length)
 
@@ -121,7 +119,8 @@ class Template:
         trained = _trained_turns(messages)
         if len(trained) <= 2 * STRETCH:
             return None
-        opening, pieces, spans, size = messages[: Chat(messages).opening], list[str](), list[tuple[int, int]](), 0
+        opening = messages[: Chat(messages).opening]
+        text, spans = "", list[tuple[int, int]]()
         for first in range(0, len(trained) - 1, STRETCH):
             # With the first turn of the next stretch, which shows what leads up to that.
             turns = trained[first : first + STRETCH + 1]
@@ -132,20 +131,20 @@ class Template:
                 return None
             if others:
                 return None
-            is_last = turns[-1] == trained[-1]
-            begin, end = own.spans[0][0] if first else 0, None if is_last else own.spans.pop()[0]
-            spans += [(start - begin + size, stop - begin + size) for start, stop in own.spans]
-            pieces.append(own.text[begin:end])
-            size += len(pieces[-1])
-        text, last = "".join(pieces), self._format(chat).renderer.render(messages[: trained[-1]], chat.tools, cue=True)
-        return Rendering(text, spans, own.add_special_tokens) if text[: spans[-1][0]] == last else None
+            begin = own.spans[0][0] if first else 0
+            end = None if turns[-1] == trained[-1] else own.spans.pop()[0]
+            spans += [(start - begin + len(text), stop - begin + len(text)) for start, stop in own.spans]
+            text += own.text[begin:end]
+        last_prompt = self._format(chat).renderer.render(messages[: trained[-1]], chat.tools, cue=True)
+        return Rendering(text, spans, own.add_special_tokens) if text[: spans[-1][0]] == last_prompt else None
 
     def _adds_special_tokens(self, chat: Chat) -> bool:
         return self._format(chat).renderer.plain if chat.add_special_tokens is None else chat.add_special_tokens
 
-    def _check_not_rendered(self, chat: Chat) -> None:
+    def _messages(self, chat: Chat) -> list[Message]:
         if chat.bare and self.default.is_rendered(chat.messages[chat.opening - 1]["content"]):
             raise BadRow("has been through the chat template already, and would go through it twice")
+        return self._format(chat).renderer.repaired(chat.messages)
 
     def read_reply(self, chat: Chat, reply: list[int]) -> Message:
         """The message that stands for the model's own answer in the history of later turns."""
@@ -155,33 +154,27 @@ class Template:
 
     def misfits(self, chat: Chat) -> list[str]:
         """What the template has no place for in this chat, and what becomes of it."""
-        turns, messages = self._format(chat), chat.messages
+        turns = self._format(chat)
         renderer = turns.renderer
-        roles = [message["role"] for message in messages]
-        callers = [message for message in messages if "tool_calls" in message]
-        found = {}
-        if "system" in roles:
-            found["a system prompt, which joins the first question"] = renderer.joins_system
-            found["a system prompt, which is left out"] = roles[0] == "system" and not renderer.shows_system
-            found["a later system message, which is left out"] = (
-                "system" in roles[1:] and not renderer.shows_later_system
-            )
-        if chat.tools or callers or "tool" in roles:
-            flat = renderer.flattens_tools
-            found["definitions of tools, which are left out"] = bool(chat.tools) and not renderer.shows_tools
-            found["calls of tools, which are trained as JSON"] = bool(callers) and (flat or not renderer.shows_calls)
-            found["results of tools, which become turns of the user"] = "tool" in roles and flat
-            found["results of tools, which are left out"] = "tool" in roles and not renderer.shows_results
-            found["parallel calls, which become a turn each"] = renderer.splits_calls and any(
-                len(message["tool_calls"]) > 1 for message in callers
-            )
-            found["text beside a call, which is left out"] = not turns.shows_text_with_calls and any(
-                message["content"] for message in callers
-            )
-        if any("reasoning_content" in message for message in messages):
-            off = turns.closes_reasoning(turns.cue)
-            found["reasoning while thinking is switched off, which is left out"] = off
-            found["reasoning, which is trained in <think> tags"] = not (off or turns.knows_reasoning)
+        roles = [message["role"] for message in chat.messages]
+        callers = [message for message in chat.messages if "tool_calls" in message]
+        parallel = any(len(message["tool_calls"]) > 1 for message in callers)
+        says_more = any(message["content"] for message in callers)
+        reasons = any("reasoning_content" in message for message in chat.messages)
+        off = reasons and turns.closes_reasoning(turns.cue)
+        found = {
+            "a system prompt, which joins the first question": "system" in roles and renderer.joins_system,
+            "a system prompt, which is left out": roles[0] == "system" and not renderer.shows_system,
+            "a later system message, which is left out": "system" in roles[1:] and not renderer.shows_later_system,
+            "definitions of tools, which are left out": chat.tools and not renderer.shows_tools,
+            "calls of tools, which are trained as JSON": callers and (renderer.flat_tools or not renderer.shows_calls),
+            "results of tools, which become turns of the user": "tool" in roles and renderer.flat_tools,
+            "results of tools, which are left out": "tool" in roles and not renderer.shows_results,
+            "parallel calls, which become a turn each": parallel and renderer.splits_calls,
+            "text beside a call, which is left out": says_more and not turns.shows_text_with_calls,
+            "reasoning while thinking is switched off, which is left out": off,
+            "reasoning, which is trained in <think> tags": reasons and not (off or turns.knows_reasoning),
+        }
         idle = [name for name in chat.kwargs if not self._reads(name)]
         switched = _SWITCHES.intersection(chat.kwargs).difference(idle)
         found |= {f"the variable {name}, which has no effect": not (switched and name in _SWITCHES) for name in idle}

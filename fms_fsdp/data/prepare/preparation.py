@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from fms_fsdp.data.chat_options import chat_options
-from fms_fsdp.data.options import FILE_TYPES, DataOptions
+from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.paths import dataset_sources, find_files
 from fms_fsdp.data.prepare.conversion import Converter, chunks
 from fms_fsdp.data.prepare.destination import Destination
@@ -33,10 +33,6 @@ _SUFFIXES = {"auto": (".arrow", ".parquet"), "arrow": (".arrow",), "hf_parquet":
 
 def check_source(options: DataOptions) -> None:
     """Refuses what can be seen to be wrong without reading any data."""
-    if options.file_type not in FILE_TYPES:
-        raise UserError(f"--file_type={options.file_type} is not known. Choose from {', '.join(FILE_TYPES)}.")
-    if not 0 <= (options.validation_share or 0) < 1:
-        raise UserError(f"--validation_share={options.validation_share} must be at least 0 and below 1.")
     sources, weights = dataset_sources(options), options.weights
     if weights and len(weights) != len(sources):
         raise UserError(f"--weights has {len(weights)} values for {len(sources)} in --datasets. Give one for each.")

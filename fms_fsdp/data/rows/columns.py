@@ -89,9 +89,8 @@ def read_examples(row: Any, col_name: str | None = None, text_is_prompt: bool = 
         return [*_chats(fields, main, reply)]
     if main in PROMPTS + INPUTS or reply or text_is_prompt:
         instances = as_list(fields.pop("instances", []))
-        instances = [fields | as_fields(instance) for instance in instances]
-        if instances:
-            return [chat for instance in instances for chat in _exchange(instance, main, _reply(instance))]
+        if rows := [fields | as_fields(instance) for instance in instances]:
+            return [chat for row in rows for chat in _exchange(row, main, _reply(row))]
         return _exchange(fields, main, reply)
     return [Text(as_text(value))]
 
@@ -195,7 +194,8 @@ def _exchange(fields: dict[str, Any], main: str, reply: str | None, raw: bool = 
 
 def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = False) -> list[Chat]:
     """The chat in the main column, with what the other columns add to it. One for each answer."""
-    fields, unread = dict(fields), set[str]()
+    fields = dict(fields)
+    unread: set[str] = set()
     if len(fields) == 1:  # as in most data sets
         messages = _turns(fields[main], main, False, unread)
         return [_limited(Chat(_answered(messages, [], None), raw=raw, unread=frozenset(unread)))] if messages else []
@@ -218,7 +218,8 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
     if opening and chats[0][0]["role"] == "system" and chats[0][0]["content"] != opening[0]["content"]:
         unread.add("system")  # the chat's own comes first, as in LLaMA-Factory
     chats = [chat if chat[0]["role"] == "system" else opening + chat for chat in chats]
-    tools, kwargs = read_tools(first(fields, *TOOLS) or [], sglang), logs.template_kwargs(fields, sglang)
+    tools = read_tools(first(fields, *TOOLS) or [], sglang)
+    kwargs = logs.template_kwargs(fields, sglang)
     if sglang:
         tools = logs.chosen_tools(tools, fields.pop("tool_choice", None))
     special = not is_false(fields.pop("add_special_tokens")) if "add_special_tokens" in fields else None
