@@ -36,6 +36,7 @@ from fms_fsdp.data.stream.rows import Stream, prompt_bound
 from fms_fsdp.data.stream.shards import write_shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
+from speculator.cli import main
 
 
 class Killed(BaseException):
@@ -221,6 +222,12 @@ def test_a_damaged_shard_is_made_again_and_a_damaged_manifest_is_named(tmp_path)
             run(path)
 
 
+def test_a_manifest_that_names_a_column_with_half_a_character_is_not_damaged(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "t"}, {"prompt": "q", "\ud83d": 1}, {"\ud83d": 1, "x": 2}])
+    first, again = run(path), run(path)
+    assert again.reused and again.notes() == first.notes() and again.skips.total == 1
+
+
 def test_a_source_is_read_for_its_checksum_only_if_it_was_touched(tmp_path, monkeypatch):
     path, hashed, checksum = questions(tmp_path, 1), [], preparation._checksum
     monkeypatch.setattr(preparation, "_checksum", lambda file: hashed.append(file) or checksum(file))
@@ -383,9 +390,7 @@ def test_parquet_gets_the_delimiters_of_the_flags(tmp_path):
         ({"datasets": ("web",), "weights": (1, 2)}, "2 values for 1"),
         ({"weights": (0,)}, "not all zero"),
         ({"weights": (float("nan"),)}, "finite"),
-        ({"file_type": "csv"}, "auto, arrow, hf_parquet"),
         ({"file_type": "hf_parquet"}, "no file of --file_type"),
-        ({"validation_share": 1}, "below 1"),
     ],
 )
 def test_check_source(tmp_path, options, message):
@@ -393,3 +398,10 @@ def test_check_source(tmp_path, options, message):
     check_source(DataOptions(str(tmp_path), ("web",), (1,)))
     with pytest.raises(UserError, match=message):
         check_source(DataOptions(str(tmp_path), **options))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--file_type=csv", "auto, arrow, hf_parquet"), ("--validation_share=1", "0.5")]
+)
+def test_wrong_data_flags_are_refused(tmp_path, refusal, flag, message):
+    assert message in refusal(main, ["train", "--model_path=m", f"--data_path={tmp_path}", flag])

@@ -49,7 +49,7 @@ def read_records(*files: Path, col_name: str | None = None, text_is_prompt: bool
             examples = read_examples(row, col_name, text_is_prompt)
             # macOS stores an accent apart from its letter, which would split a category in two.
             category = unicodedata.normalize("NFC", str(filled(row).get("category", ""))).strip() or None
-            yield from (Record(path, place, example, None, category) for example in examples or [None])
+            yield from [Record(path, place, one, category=category) for one in examples] or [Record(path, place)]
         except BadRow as fault:
             yield Record(path, place, fault=fault.with_traceback(None))
         except RecursionError:
