@@ -41,9 +41,11 @@ class Runner(Protocol):
 
     def check(self, layers: Iterable[int]) -> None:
         """Refuse, before any long work, if it cannot give this model's states at these layers."""
+        return None
 
     def check_lengths(self, read: int, generated: int) -> None:
         """Refuse, before any long work, if it cannot read or generate documents of these lengths."""
+        return None
 
     def gives(self, layers: Iterable[int]) -> bool:
         """False for a server that extracts the hidden states of other layers."""
