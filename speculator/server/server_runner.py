@@ -61,9 +61,9 @@ class Prefetcher(Generic[Job, T]):
     def take(self, jobs: Sequence[Job], then: Sequence[Job]) -> list[Future[T]]:
         """The futures of `jobs`. Those of `then` are started behind them, and any others are dropped."""
         wanted = dict.fromkeys([*jobs, *then])
-        futures = {job: self._started.pop(job, None) or self._connection.submit(self._run(job)) for job in wanted}
-        for unwanted in self._started.values():
-            unwanted.cancel()
+        futures = {job: self._started.get(job) or self._connection.submit(self._run(job)) for job in wanted}
+        for job in self._started.keys() - wanted:
+            self._started[job].cancel()
         self._started = {job: futures[job] for job in then}
         return [futures[job] for job in jobs]
 
