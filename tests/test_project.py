@@ -42,6 +42,16 @@ def test_training_and_export_never_import_our_decoder():
     assert "evaluation" in rooms and not rooms & {"training", "export", "drafters", "storage", "in_vllm"}
 
 
+def test_few_files_outside_the_backends_ask_which_device_this_is():
+    """Handing a device's type to torch, as autocast needs, is not asking."""
+    asks = re.compile(r'is_cuda|is_cpu|torch\.cuda\b|"cuda"|device(\(\))?\.type(\]| (==|!=|in|not in) )')
+    paths = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
+    asking = {path.relative_to(ROOT).as_posix() for path in paths if asks.search(path.read_text())}
+    outside = {name for name in asking if not name.startswith("fms_fsdp/backends/")}
+    assert outside < asking and len(outside) <= 5, outside
+    assert not [name for name in outside if name.startswith("fms_fsdp/base/")]
+
+
 def test_the_options_page_is_what_the_settings_say():
     page = subprocess.run(
         [sys.executable, ROOT / "scripts/options_page.py"], capture_output=True, text=True, check=True
