@@ -15,6 +15,11 @@ LONGEST = "test_real_model", "test_commands_on_gpu", "test_faults", "test_traini
 
 
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker("gpu")
+        if {"forked", "runs", "Workspace"} & vars(item.module).keys() - {*item.fixturenames}:
+            item.add_marker("ranks")
     items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
