@@ -70,16 +70,19 @@ def attend(
     window   how many of the last visible positions a path sees, if not all. Only with `visible`
     causal   the slots are the last of the path's own keys, and each sees no later one
     """
+    backend = backend_of(query.device)
     if isinstance(visible, Visibility):
         width, windowed = query.shape[-1], bool(window)
         if suits_flash(query.device, query.dtype) and _flash_agrees(query.device, query.dtype, width, windowed):
             return _flash(query, shared, own, visible, window, causal)
-        return _masked(query, shared, own, partial(visible.mask, window), causal)
+        return _masked(query, shared, own, partial(visible.mask, window), causal, backend.drops_hidden_keys)
     if visible is not None and window:
         visible = visible & (visible.cumsum(-1) > visible.sum(-1, keepdim=True) - window)
-    if visible is None or visible.shape[1] <= backend_of(query.device).few_queries:
+    if visible is None or visible.shape[1] <= backend.few_queries:
         return _plain(query, shared, own, visible, causal)
-    return _masked(query, shared, own, lambda paths: visible[:, paths], causal)
+    # Finding the hidden keys reads the mask's values, which a captured step must not.
+    drops_keys = backend.drops_hidden_keys and visible.shape[1] > backend.attention_queries
+    return _masked(query, shared, own, lambda paths: visible[:, paths], causal, drops_keys)
 
 
 @torch.compiler.disable
@@ -125,11 +128,13 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype, width: int, windowed
     return agrees("Flash attention in the drafter", lambda: with_gradients(True), lambda: with_gradients(False))
 
 
-def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool = False) -> Tensor:
+def _masked(
+    query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool, drops_keys: bool
+) -> Tensor:
     heads, width = query.shape[3:]
     key, value = shared.repeat_interleave(heads // shared.shape[2], dim=2).chunk(2, dim=-1)
     if own is None:
-        return _fused(query, key, value, visible, width).flatten(-2)
+        return _fused(query, key, value, visible, width, drops_keys).flatten(-2)
 
     # Laying every path's keys beside the text would square the count of paths. Instead one extra key stands for them
     # all: extra columns give it the score of their log-sum-exp, and read back the weight that it won.
@@ -145,16 +150,17 @@ def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, c
     def with_extra_key(paths: slice) -> Tensor:
         return F.pad(F.pad(visible(paths), (ALIGNMENT - 1, 0)), (1, 0), value=True)
 
-    from_shared, weight, _ = _fused(query, key, value, with_extra_key, width).split([width, 1, ALIGNMENT - 1], dim=-1)
+    output = _fused(query, key, value, with_extra_key, width, drops_keys)
+    from_shared, weight, _ = output.split([width, 1, ALIGNMENT - 1], dim=-1)
     return torch.addcmul(from_shared, weight, from_own).flatten(-2)
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int, drops_keys: bool) -> Tensor:
     (rows, paths, slots), backend = query.shape[:3], backend_of(query.device)
 
     def attend_block(span: slice, queries: Tensor, key: Tensor, value: Tensor) -> Tensor:
         mask = visible(span)
-        if backend.drops_hidden_keys:
+        if drops_keys:
             seen = mask.flatten(0, 1).any(0)
             kept = seen.byte().argsort(descending=True, stable=True)[: round_up(int(seen.sum()), KEY_STEP)]
             mask, key, value = mask.index_select(2, kept), key.index_select(1, kept), value.index_select(1, kept)
