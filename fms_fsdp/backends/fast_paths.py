@@ -1,4 +1,4 @@
-"""A fast path must first give the plain path's numbers on a small input."""
+"""A fast path must first give the eager path's numbers on a small input."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ def agrees(
         report_failure(name, failure)
         return False
     if not error <= tolerance:
-        _report(name, f"is {error:.0%} off the plain path")
+        _report(name, f"is {error:.0%} off the eager path")
     return error <= tolerance
 
 
@@ -36,7 +36,7 @@ def first_line(failure: Exception) -> str:
 
 
 def _report(name: str, problem: str) -> None:
-    log.warning("%s %s, so the slower plain path is used.", name, problem)
+    log.warning("%s %s, so the slower eager path is used.", name, problem)
 
 
 def _error(found: Tensor, right: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class Reporter:
 
 
 def flops_per_target(drafter: Drafter) -> float:
-    """The arithmetic of the drafter's matrix products, attention aside, forward and backward."""
+    """The arithmetic of the drafter's matmuls, attention aside, forward and backward."""
     # A table with a row for each token is looked up, or is the head, which is counted apart.
     tables = drafter.shape.vocab_size, drafter.shape.draft_vocab_size
     body = sum(parameter.numel() for parameter in drafter.parameters() if len(parameter) not in tables)

@@ -146,10 +146,10 @@ def losses_with_a_faulty_kernel(fault):
 def test_a_kernel_that_fails_or_differs_costs_one_line_and_not_the_results():
     sound = on_gpu(losses_with_a_faulty_kernel, "none")
     assert sound["said"] == []
-    for fault, cause in ("fails", "ZeroDivisionError"), ("ignores documents", "off the plain path"):
+    for fault, cause in ("fails", "ZeroDivisionError"), ("ignores documents", "off the eager path"):
         found = on_gpu(losses_with_a_faulty_kernel, fault)
         assert found["losses"] == pytest.approx(sound["losses"], rel=0.01)
-        assert [cause in line and "plain path is used" in line for line in found["said"]] == [True, True]
+        assert [cause in line and "eager path is used" in line for line in found["said"]] == [True, True]
 
 
 def flash_error(architecture, changes):

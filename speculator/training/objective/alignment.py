@@ -21,7 +21,7 @@ from speculator.settings.train import ObjectiveOptions
 from speculator.training.objective.losses import LOSSES, WHOLE_TEACHER, ChunkedHead, Targets
 from speculator.training.objective.sampled_softmax import Sample, Sampler, is_worth_sampling
 
-# A chunk has enough rows for its products to run at full speed, unless that would be too many logits.
+# A chunk has enough rows for its matmuls to run at full speed, unless that would be too many logits.
 CHUNK_LOGITS = 2**27
 # A long row's anchors are padded to a multiple of this, since libraries prepare a kernel for each new shape.
 ANCHOR_STEP = 64
