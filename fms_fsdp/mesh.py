@@ -57,7 +57,7 @@ class World:
     def from_leader(self, value: T) -> T:
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, src=0, group=self.control)
+            dist.broadcast_object_list(values, group=self.control, group_src=0)
         return values[0]
 
     def barrier(self) -> None:

@@ -11,12 +11,12 @@ import meta_memory
 import numpy as np
 import pytest
 import torch
-from bench.setting import LLAMA_8B
 from gpus import REAL, on_gpu
 from torch.distributed import init_process_group
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from benchmarks.setting import LLAMA_8B
 from fms_fsdp.backends.cuda import Cuda
 from fms_fsdp.backends.devices import pick_device
 from fms_fsdp.backends.timing import Stopwatch

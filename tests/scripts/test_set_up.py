@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fms_fsdp import mesh
 from fms_fsdp.backends import devices
 from fms_fsdp.errors import UserError
 
@@ -81,7 +82,7 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over(monkeypatch, tmp_path, b
 def test_gloo_gets_the_interface_that_reaches_the_first_node(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "unset")
-    devices._choose_interface(dist.HashStore(), 1, 2)
+    mesh._choose_interface(dist.HashStore(), 1, 2)
     assert os.environ["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
 
 
