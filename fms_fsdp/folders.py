@@ -87,10 +87,11 @@ def replacing_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
+def replacing_folder(path: Path, amend: bool = False) -> Iterator[Path]:
     """An empty folder to fill with files, which take the place of our earlier ones in `path` once the block ends well.
 
     All else in `path` stays. A file that is in the way, and is not known to be ours, is kept under another name.
+    With `amend`, our other files stay too.
     """
     path = path.resolve()
     try:
@@ -102,7 +103,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             checksums = {file.name: checksum(file) for file in sorted(partial.iterdir())}
             for name in checksums:
                 flush(partial / name)
-            write_json(partial / CHECKSUMS, {"format_version": FORMAT_VERSION, "sha256": checksums})
+            whole = (recorded_checksums(path) if amend else {}) | checksums
+            write_json(partial / CHECKSUMS, {"format_version": FORMAT_VERSION, "sha256": whole})
             if path.exists():
                 _update(path, partial, checksums)
             else:
@@ -114,6 +116,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def _update(path: Path, source: Path, checksums: dict[str, str]) -> None:
     """Out of sight, while a copy stands in. The folder itself comes back, since a shell may be in it."""
     recorded = recorded_checksums(path)
+    outdated = recorded.keys() - recorded_checksums(source).keys()
 
     def is_ours(file: Path) -> bool:
         return file.is_file() and checksum(file) in (recorded.get(file.name), checksums.get(file.name))
@@ -124,7 +127,7 @@ def _update(path: Path, source: Path, checksums: dict[str, str]) -> None:
         for file in list(hidden.iterdir()):
             if file.name in checksums:
                 keep_if_changed(file, is_ours, shown=path / file.name)
-            elif file.name in recorded and is_ours(file):  # it would pass for a part of the new whole
+            elif file.name in outdated and is_ours(file):  # it would pass for a part of the new whole
                 file.unlink()
         for name in *checksums, CHECKSUMS:
             (source / name).replace(hidden / name)

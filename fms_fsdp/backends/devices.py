@@ -1,8 +1,12 @@
 """Choosing a device, moving tensors to it with no host sync, and how much memory it has."""
 
+import gc
 import os
 import re
+import shutil
+import subprocess
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -38,9 +42,36 @@ def usable_memory(device: torch.device, ranks_per_node: int = 1) -> float:
 def free_memory(device: torch.device, ranks_per_node: int = 1) -> float:
     if device.type == "cuda":
         return usable_memory(device) - torch.cuda.memory_allocated(device)
-    own = psutil.Process().memory_info()
-    held = own.rss - getattr(own, "shared", 0)  # mapped files give way
+    held = _held(psutil.Process())
     return min(usable_memory(device, ranks_per_node) - held, psutil.virtual_memory().available / ranks_per_node)
+
+
+def gpus_in_sight() -> list[tuple[str, float]]:
+    """Each one's name and free bytes, from the driver's own program: torch would take memory from them to tell."""
+    query = ["nvidia-smi", "--query-gpu=name,memory.free", "--format=csv,noheader,nounits"]
+    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout if shutil.which(query[0]) else ""
+    return [(name, int(free) * 2**20) for name, free in re.findall(r"^(.+), (\d+)$", lines, re.MULTILINE)]
+
+
+def spare_memory() -> list[float]:
+    """What another program that we start could take: of the host's memory, and of each GPU's."""
+    held = 0
+    for process in psutil.Process(), *psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # it has ended
+            held += _held(process)
+    host = min(usable_memory(torch.device("cpu")) - held, psutil.virtual_memory().available)
+    return [host, *(free for _, free in gpus_in_sight())]
+
+
+def release_memory() -> None:
+    """Of the tensors that are no longer used, for another program."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _held(process: psutil.Process) -> int:
+    own = process.memory_info()
+    return own.rss - getattr(own, "shared", 0)  # mapped files give way
 
 
 def _job_limits() -> list[float]:

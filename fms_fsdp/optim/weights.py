@@ -43,5 +43,3 @@ def broadcast_weights(module: nn.Module, world: World, held: Sequence[Tensor] = 
 
 def _index(tensor: Tensor, held: Sequence[Tensor]) -> int | None:
     return next((index for index, other in enumerate(held) if tensor.is_set_to(other)), None)
-
-

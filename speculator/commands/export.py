@@ -4,13 +4,10 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
-from typing import Any
 
 from fms_fsdp.base.loading.load import load_description
 from fms_fsdp.base.loading.names import canonical_name
 from fms_fsdp.base.loading.options import BaseOptions
-from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_replaceable
@@ -19,8 +16,9 @@ from speculator.drafters.stored import Speculator
 from speculator.export import export as export_speculator
 from speculator.export import is_export
 from speculator.export.hub import check_repository, push
+from speculator.export.serving import serving_command, tune_command
 from speculator.settings.commands import ExportConfig
-from speculator.storage.locate import base_name_of, check_fit, find_ours, find_speculator
+from speculator.storage.locate import base_name_of, find_ours, find_speculator, for_model
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +32,24 @@ def export(config: ExportConfig) -> None:
     if config.tokenizer_path:
         speculator = replace(speculator, tokenizer_path=canonical_name(config.tokenizer_path))
     if config.model_path:
-        speculator = _for_model(speculator, config.model_path)
+        speculator = for_model(speculator, config.model_path)
     with TemporaryDirectory() as temporary:
         output = Path(config.output or Path(temporary, "export")).expanduser()
         export_speculator(speculator, config.format, output)
         if config.output:
-            log.info("Wrote %s. Its README.md gives the command that serves it.", config.output)
+            print_command(speculator, config.format, output)
         if repository:
-            push(output, repository, speculator.base_model)
+            push(output, repository, speculator)
 
 
-def _for_model(speculator: Speculator, model_path: str) -> Speculator:
-    """The model's config tells whether it fits, so its weights are not fetched."""
-    name = canonical_name(model_path)
-    model: Any = SimpleNamespace(name=name, config=load_config(name, speculator.trust_remote_code))
-    check_fit(speculator, model)
-    return replace(speculator, base_name=name, base_config=model.config, base_commit=None)
+def print_command(
+    speculator: Speculator, format: str, output: Path, engine: str | None = None, run: Path | None = None
+) -> None:
+    """Tuning a `run` records the result in it."""
+    if tune := tune_command(speculator, format, run or output, engine):
+        log.info("Not measured: this may be slower than no drafter. Where it will be served, run\n\n  %s\n", tune)
+    log.info("To serve %s:", output)
+    print(serving_command(speculator, format, output, engine))
 
 
 def _base_of_export(config: ExportConfig) -> BaseDescription:

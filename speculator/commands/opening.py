@@ -23,7 +23,7 @@ from speculator.drafters import FAMILIES
 from speculator.drafters.mtp.checkpoint import find_head
 from speculator.drafters.mtp.head import MTP
 from speculator.drafters.stored import Speculator
-from speculator.export.engines import warn_if_unservable
+from speculator.engines.support import warn_if_unservable
 from speculator.server.completions import Server
 from speculator.server.connection import Connection
 from speculator.server.extraction import ExtractingServerRunner

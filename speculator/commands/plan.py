@@ -7,7 +7,9 @@ from fms_fsdp.backends.devices import usable_memory
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
+from speculator.commands.in_engine import forecast_for, tuning_of
 from speculator.commands.opening import check_base, open_tokenizer
+from speculator.evaluation.engine_sections import forecast_section
 from speculator.settings.commands import PlanConfig
 from speculator.training.plan.drafter_flags import for_engine
 from speculator.training.plan.estimate import Estimate
@@ -44,6 +46,8 @@ def plan(config: PlanConfig) -> None:
         print("", title, *(f"  {name:44}{value}" for name, value in rows.items()), sep="\n")
     if problem := shortage(run):
         print(f"\n`speculator train` would refuse this run. {problem}")
+    if (tuning := tuning_of(config)) and (forecast := forecast_for(config, tuning, world)):
+        print(f"\n{forecast_section(forecast)}")
 
 
 def estimate_for(config: PlanConfig) -> Estimate:

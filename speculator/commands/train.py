@@ -1,19 +1,25 @@
-"""`speculator train`: train a speculator, measure it and write its report."""
+"""`speculator train`: train a speculator, export it, measure it and write its report."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
+from fms_fsdp.backends.devices import release_memory
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.preparation import check_source
 from fms_fsdp.data.prompts import Prompt
-from fms_fsdp.folders import keep_if_changed
+from fms_fsdp.errors import UserError
+from fms_fsdp.folders import keep_if_changed, read_json, write_json
 from fms_fsdp.mesh import DTYPES, World, join_world
 from fms_fsdp.trackers import check_tracker
+from speculator.commands.export import print_command
+from speculator.commands.in_engine import forecast_for, tuning_of
 from speculator.commands.opening import (
     check_base,
     choose_runner,
@@ -23,13 +29,20 @@ from speculator.commands.opening import (
     open_server,
     open_tokenizer,
 )
+from speculator.commands.tune import measure, record, show
 from speculator.drafters import family_of
-from speculator.drafters.stored import read_speculator
+from speculator.drafters.stored import Speculator, read_speculator
+from speculator.engines.support import ENGINES
 from speculator.evaluation.closing import evaluate_run
+from speculator.evaluation.engine_sections import forecast_section
 from speculator.evaluation.html_report import Run, is_report, write_report
+from speculator.evaluation.sections import summary
 from speculator.evaluation.stored_figures import is_evaluation
-from speculator.export import export, is_export, serving_command
-from speculator.export.engines import ENGINES
+from speculator.export import export as export_speculator
+from speculator.export import is_export
+from speculator.export.card import update_card
+from speculator.server.completions import Server
+from speculator.settings.commands import TuneConfig
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import for_engine
@@ -50,48 +63,96 @@ def train(config: TrainConfig) -> RunFolder:
     reasons = Template(open_tokenizer(config)).reasons  # a wrong name or template leaves no folder
     config = for_engine(config)
     check_base(config)
-    folder = RunFolder.of(config)
+    folder, tuning = RunFolder.of(config), tuning_of(config)
     with open_server(config) as server, join_world(config.device) as world, folder.claimed(world):
         plan = Plan(config, folder, world, reasons)
-        extracting = bool(server and server.extracts)  # then no block of the model is ever loaded
         with folder.noting_failure():
-            check_memory(plan.config, world, blocks=not extracting if server else None)
+            check_memory(plan.config, world, blocks=not server.extracts if server else None)
+        if world.size > world.ranks_per_node and not config.asks_for_engine:
+            tuning = None  # whole nodes would stand idle for it
         if world.leader:
             keep_if_changed(folder.evaluation, is_evaluation)
             keep_if_changed(folder.report, is_report)
-        base = describe_base(plan.config, world)
-        load: Callable[[], BaseModel] = cache(partial(_load_model, plan.config, base, world))
-        runner = choose_runner(config, server, load, world, base)
-        if config.smoke_test not in (None, "none"):
-            if extracting:
-                _smoke_test(base, str(config.smoke_test), runner)
-            else:
-                load()
-        speculator = train_speculator(base, runner, world, plan, folder)
-        if config.evaluate and extracting:
-            evaluate_run(base, speculator, folder, world, config.eval_prompts, config.eval_tokens, runner.generate)
-        elif config.evaluate:
-            del runner
-            exact = for_decoding(plan.config, world)
-            if exact.base_dtype and DTYPES[exact.base_dtype] != base.embedding.dtype:
-                load = partial(open_base, exact, world)  # which frees the model that training used
-            evaluate_run(load(), speculator, folder, world, config.eval_prompts, config.eval_tokens)
-        if world.leader:
-            write_report([Run.read(folder.path)], folder.report)
-        log.info("The speculator is in %s, and the report in %s.", folder.speculator, folder.report)
-        if config.engine and world.leader:
-            _export(config.engine, config, folder)
+            if tuning and not (plan.has_weights or folder.forecast.exists()):
+                _forecast(plan, tuning)
+        world.barrier()
+        export = _train(config, plan, server)
+    if world.leader:
+        with folder.claimed(World()):  # the other ranks have left, and their devices are free for the engine
+            _close(config, folder, export, tuning)
     return folder
 
 
-def _export(engine: str, config: TrainConfig, folder: RunFolder) -> None:
-    speculator = replace(read_speculator(folder.speculator), trust_remote_code=config.trust_remote_code)
-    format = ENGINES[engine][family_of(speculator.drafter)]
-    output = folder.path / format
+def _forecast(plan: Plan, tuning: TuneConfig) -> None:
+    if result := forecast_for(plan.given, tuning, plan.world, plan.folder.path):
+        log.info("\n%s\n", forecast_section(result))
+        write_json(plan.folder.forecast, result.model_dump())
+
+
+def _train(config: TrainConfig, plan: Plan, server: Server | None) -> Path | None:
+    """Train, export and evaluate. Returns the export, on the first rank."""
+    world, folder = plan.world, plan.folder
+    extracting = bool(server and server.extracts)  # then no block of the model is ever loaded
+    base = describe_base(plan.config, world)
+    load: Callable[[], BaseModel] = cache(partial(_load_model, plan.config, base, world))
+    runner = choose_runner(config, server, load, world, base)
+    if config.smoke_test not in (None, "none"):
+        if extracting:
+            _smoke_test(base, str(config.smoke_test), runner)
+        else:
+            load()
+    speculator = train_speculator(base, runner, world, plan, folder)
+    export = _export(config.engine, config, folder) if config.engine and world.leader else None
+    world.barrier()
+    evaluate = partial(evaluate_run, max_prompts=config.eval_prompts, max_new_tokens=config.eval_tokens)
+    if config.evaluate and extracting:
+        evaluate(base, speculator, folder, world, timed=False, served=runner.generate)
+    elif config.evaluate:
+        del runner
+        exact = for_decoding(plan.config, world)
+        if exact.base_dtype and DTYPES[exact.base_dtype] != base.embedding.dtype:
+            load = partial(open_base, exact, world)  # which frees the model that training used
+        # Our own decoder's speed says nothing about an engine's.
+        evaluate(load(), speculator, folder, world, timed=not config.engine)
+    return export
+
+
+def _export(engine: str, config: TrainConfig, folder: RunFolder) -> Path:
+    speculator = _written(config, folder)
+    output = folder.path / ENGINES[engine][family_of(speculator.drafter)]
     keep_if_changed(output, is_export)
-    export(speculator, format, output)
-    log.info("Wrote %s. To serve it:", output)
-    print(serving_command(speculator, format, output, engine))
+    export_speculator(speculator, output.name, output)
+    log.info("The export is in %s.", output)
+    return output
+
+
+def _written(config: TrainConfig, folder: RunFolder) -> Speculator:
+    return replace(read_speculator(folder.speculator), trust_remote_code=config.trust_remote_code)
+
+
+def _close(config: TrainConfig, folder: RunFolder, export: Path | None, tuning: TuneConfig | None) -> None:
+    """The report and the card are written before the engine is tried, and again with its result."""
+    write_report([Run.read(folder.path)], folder.report)
+    if export and config.evaluate:
+        update_card(_written(config, folder), export.name, export)
+    result = None
+    if tuning:
+        release_memory()
+        try:
+            result = measure(replace(tuning, model_path=None, speculator_path=str(folder.path)), export)
+        except UserError as error:
+            log.warning("The drafter is trained and exported, but could not be measured in the engine. %s", error)
+        else:
+            record(result, folder, config.trust_remote_code)
+            show(result)
+    if config.evaluate:
+        print(summary(read_json(folder.evaluation)))
+    log.info("The speculator is in %s, and the report in %s.", folder.speculator, folder.report)
+    if result:
+        log.info("The fastest way to serve it here, at %.2f times the plain server's speed:", result.speedup)
+        print(shlex.join(result.command))
+    elif export:
+        print_command(_written(config, folder), export.name, export, config.engine, folder.path)
 
 
 def _load_model(config: TrainConfig, base: BaseDescription, world: World) -> BaseModel:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from fms_fsdp.base.loading.names import split_revision
+from fms_fsdp.folders import read_json, write_json
 
 FIGURES = {
     "chain_acceptance_length": "Acceptance length, drafting one chain as a serving engine does",
@@ -20,38 +21,49 @@ FIGURES = {
     "device": "Device",
 }
 # Not chat_template.jinja, which a tokenizer copied beside an export would bring along, and would load.
-TEMPLATE_FILE = "trained_chat_template.jinja"
+TEMPLATE_FILE, KWARGS_FILE = "trained_chat_template.jinja", "trained_chat_template_kwargs.json"
+# Among the figures: the `engine` that `tune` ran, its `outcome` in words, and this drafter's best `settings` there.
+TUNED = "tuned"
 IN_THIS_FOLDER = "# In this folder:"
 
 
-def write_model_card(description: dict[str, Any], folder: Path, command: str) -> None:
-    """From what `Speculator.describe` gives, with the command that uses the speculator in that folder."""
+def write_model_card(description: dict[str, Any], folder: Path, command: str, tune: str | None = None) -> None:
+    """From what `Speculator.describe` gives, with the commands that use and tune the speculator in that folder."""
     model, pinned = split_revision(description["base_model_name_or_path"])
     commit, chat = pinned or description["base_commit"], description["chat"]
     # The hub refuses a card whose base model is not one of its own.
     on_hub = {"base_model": model} if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", model) else {}
     revision = f" at revision {_code(commit)}" if commit else ""
     metadata = {"pipeline_tag": "text-generation", "tags": ["speculative-decoding", description["drafter"]]}
+    tuned = description["figures"].get(TUNED)
     paragraphs = [
         f"---\n{yaml.safe_dump(on_hub | metadata)}---",
         f"# {description['drafter']} speculator",
+        *([_text(tuned["outcome"])] if tuned else []),
         f"Drafts up to {description['shape']['depth']} tokens ahead for {_code(model)}{revision}.",
         _table(description["figures"]),
         _code_block(f"{IN_THIS_FOLDER}\n{command}", "sh"),
     ]
+    if tune:
+        state = "Another machine may differ" if tuned else "That command is not measured, and may be slower than none"
+        paragraphs += [f"{state}. This finds the fastest one where you serve:", _code_block(tune, "sh")]
     if template := chat.get("chat_template"):
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
-        paragraphs.append(
-            "It was trained on chats rendered with another template than the model's own. Serve it with the same: "
-            f"`--chat-template {TEMPLATE_FILE}` in vLLM and SGLang."
-        )
+        paragraphs.append(f"It was trained on chats rendered with `{TEMPLATE_FILE}`, and is to be served with that.")
     if kwargs := chat.get("chat_template_kwargs"):
+        write_json(folder / KWARGS_FILE, kwargs)
         paragraphs += [
-            "It was trained with these chat template variables. Serve it with the same: "
-            "`--default-chat-template-kwargs` in vLLM, or `chat_template_kwargs` in each request.",
+            "It was trained with these chat template variables, and is to be served with them:",
             _code_block(json.dumps(kwargs), "json"),
         ]
     (folder / "README.md").write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+
+
+def trained_chat(folder: Path) -> dict[str, Any]:
+    """What a card's folder holds of `Speculator.chat`."""
+    template, kwargs = folder / TEMPLATE_FILE, folder / KWARGS_FILE
+    chat = {"chat_template": template.read_bytes().decode("utf-8-sig", "replace")} if template.exists() else {}
+    return chat | ({"chat_template_kwargs": read_json(kwargs)} if kwargs.exists() else {})
 
 
 def _table(figures: dict[str, Any]) -> str:
@@ -70,6 +82,10 @@ def _cell(value: Any) -> str:
 def printable(text: str) -> str:
     """On one line, since a line break could start a new block."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>&~#|]", r"\\\g<0>", printable(text))
 
 
 def _code(text: str) -> str:

@@ -16,7 +16,6 @@ from speculator.drafters.model_card import FIGURES
 from speculator.drafters.stored import Speculator, write_speculator
 from speculator.evaluation import measure
 from speculator.evaluation.answers import Generate
-from speculator.evaluation.sections import summary
 from speculator.storage.run_folder import RunFolder
 
 
@@ -27,9 +26,10 @@ def evaluate_run(
     world: World,
     max_prompts: int,
     max_new_tokens: int,
+    timed: bool,
     served: Generate | None = None,
 ) -> None:
-    """Measure the speculator, and record and print the figures. Every rank calls this.
+    """Measure the speculator, and record the figures. Every rank calls this.
 
     `base` is the loaded model, unless a server generates the answers, through `served`.
     """
@@ -44,12 +44,15 @@ def evaluate_run(
     if served or not isinstance(base, BaseModel):
         result = untimed(speculator.drafter)
     elif world.leader or base.layout.lockstep:
-        result = measure.evaluate(base, speculative_strategy(base, speculator.drafter), prompts, sampling)
+        if timed:
+            result = measure.evaluate(base, speculative_strategy(base, speculator.drafter), prompts, sampling)
+        else:
+            result = untimed(speculator.drafter)
     else:
         return
     if (shipped := speculator.drafter.pretrained(base, speculator.drafter.shape)) is not None:
         result["chain_acceptance_length_before"] = untimed(shipped)["chain_acceptance_length"]
     if world.leader:
         write_json(folder.evaluation, result)
-        write_speculator(replace(speculator, figures={key: result[key] for key in FIGURES}), folder.speculator)
-        print(summary(result))
+        figures = speculator.figures | {key: result[key] for key in FIGURES}
+        write_speculator(replace(speculator, figures=figures), folder.speculator)

@@ -3,10 +3,11 @@
 import base64
 import logging
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import TypeVar
 
 from jinja2 import Environment
 
@@ -15,13 +16,27 @@ from fms_fsdp.folders import replace_text
 from fms_fsdp.options import parse
 from speculator.drafters.stored import read_speculator
 from speculator.evaluation.charts import category_chart, training_chart
-from speculator.evaluation.sections import bench_section, evaluation_section, outcome
-from speculator.evaluation.stored_figures import Bench, Evaluation, Metrics, read_bench, read_evaluation, read_lines
-from speculator.export import formats_for, serving_command
+from speculator.evaluation.engine_sections import bench_section, forecast_section, tuning_outcome, tuning_section
+from speculator.evaluation.sections import evaluation_section, outcome
+from speculator.evaluation.stored_figures import (
+    Bench,
+    Evaluation,
+    Forecast,
+    Metrics,
+    Tuning,
+    read_bench,
+    read_evaluation,
+    read_forecast,
+    read_lines,
+    read_tuning,
+)
+from speculator.export import formats_for
+from speculator.export.serving import serving_command, tune_command
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+Stored = TypeVar("Stored")
 RECENT_LINES = 10
 # Held-out loss this far above the training loss means that the corpus is being learnt by heart.
 OVERFIT = 1.1
@@ -34,6 +49,8 @@ class Run:
     lines: list[Metrics]
     result: Evaluation | None
     benches: list[Bench]
+    tuning: Tuning | None
+    forecast: Forecast | None
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -47,7 +64,9 @@ class Run:
                 f"{folder.config} is missing or damaged. Run the training command again, which writes it anew."
             ) from None
         result = read_evaluation(folder.evaluation) if folder.evaluation.exists() else None
-        return cls(path, settings, lines, result, list(_benches(path)))
+        benches = [bench for file in sorted(path.glob("bench*.json")) if (bench := _optional(file, read_bench))]
+        in_engine = _optional(folder.tuning, read_tuning), _optional(folder.forecast, read_forecast)
+        return cls(path, settings, lines, result, benches, *in_engine)
 
     @property
     def outcome(self) -> str:
@@ -83,27 +102,30 @@ class Run:
         return f"Neither is likely to help much; try a wider drafter or another family. {evidence}"
 
     @property
-    def commands(self) -> list[tuple[str, str, str]]:
-        """For each format: its name, the command that exports to it, and, once trained, the one that serves that."""
+    def commands(self) -> list[tuple[str, str, str, str | None]]:
+        """For each format: its name, the command that exports to it, and, once trained, those that serve and tune."""
         folder = RunFolder(self.path).speculator
         speculator = read_speculator(folder) if folder.is_dir() else None
+        if speculator:
+            speculator.trust_remote_code = self.settings.trust_remote_code
         export = ["speculator", "export", f"--speculator_path={self.path}"]
         return [
             (
                 name,
                 shlex.join([*export, f"--format={name}", f"--output={self.path / name}"]),
                 serving_command(speculator, name, self.path / name) if speculator else "",
+                tune_command(speculator, name, self.path) if speculator else None,
             )
             for name in formats_for(self.settings.family, speculator)
         ]
 
 
-def _benches(run: Path) -> Iterator[Bench]:
-    for path in sorted(run.glob("bench*.json")):
-        try:
-            yield read_bench(path)
-        except UserError as error:  # the name may be the user's own
-            log.warning("The report leaves a file out. %s", error)
+def _optional(path: Path, read: Callable[[Path], Stored]) -> Stored | None:
+    try:
+        return read(path) if path.exists() else None
+    except UserError as error:  # the name may be the user's own
+        log.warning("The report leaves a file out. %s", error)
+        return None
 
 
 def is_report(path: Path) -> bool:
@@ -118,6 +140,10 @@ def write_report(runs: list[Run], output: Path, benches: Sequence[Bench] = ()) -
         runs=runs,
         benches=benches,
         bench_section=bench_section,
+        forecast_section=forecast_section,
+        tuning_outcome=tuning_outcome,
+        tuning_section=tuning_section,
+        join=shlex.join,
         evaluation_section=evaluation_section,
         training=_embedded(training),
         categories=[_embedded(category_chart(run.result)) if run.result else None for run in runs],

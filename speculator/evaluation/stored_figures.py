@@ -1,17 +1,18 @@
-"""What the reports read of an evaluation, a benchmark and a run's metrics. These files have no checksums."""
+"""What the reports read of an evaluation, an engine's figures and a run's metrics. These files have no checksums."""
 
 import logging
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, read_json
 from fms_fsdp.metrics import read_metrics
+from speculator.engines.served import Draft
 
 log = logging.getLogger(__name__)
-EVALUATION_VERSION, BENCH_VERSION = 1, 1
+EVALUATION_VERSION, BENCH_VERSION, TUNING_VERSION, FORECAST_VERSION = 1, 1, 1, 1
 Intervals = dict[str, Annotated[list[float], Field(min_length=2)] | None]
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -87,6 +88,7 @@ class Level(Speeds):
     speedup: float | None = None
     differing_answers: int | None = None
     intervals: Intervals
+    rounds: list[tuple[PositiveInt, float]] = []  # each one's new tokens and seconds
 
 
 class Bench(BaseModel):
@@ -104,6 +106,71 @@ class Bench(BaseModel):
     concurrencies: list[Level] = Field(min_length=1)
     speedup_ends_at: int | None
     failures: list[str]
+    baseline_file: str | None = None
+    prompts_digest: str | None = None
+
+
+class Trial(BaseModel):
+    """One start of the engine, on the prompts that `tune` chooses by."""
+
+    candidate: str
+    draft: Draft | None
+    command: list[str]
+    tokens_per_second: float | None = None
+    speedup: float | None = None
+    acceptance_length: float | None = None
+    failure: str | None = None
+
+
+class Tuning(BaseModel):
+    format_version: int = TUNING_VERSION
+    command: list[str]
+    speedup: float  # of that command, so 1 for the plain server's
+    intervals: Intervals
+    drafts: bool  # whether that command does
+    engine: str
+    model: str
+    machine: str
+    concurrency: int
+    max_new_tokens: int
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    generation_config: bool
+    trial_prompts: int
+    trial_tokens: int
+    trials: list[Trial] = Field(min_length=1)
+    untried: list[str]
+    best: Trial | None
+    confirmation: Level | None  # of the best trial, on other prompts and in turns with the plain server
+    confirmation_prompts: int
+    minutes: float
+
+
+class StepCost(BaseModel):
+    """With some count of draft tokens. The unit is the plain server's time for a token."""
+
+    draft_tokens: int
+    step: float
+    prefill: float
+    plain_prefill: float
+
+    def speedup(self, acceptance_length: float, new_tokens: int) -> float:
+        steps = new_tokens - 1  # the prefill gives the first
+        return (self.plain_prefill + steps) / (self.prefill + steps * self.step / acceptance_length)
+
+    def break_even(self, new_tokens: int) -> float:
+        return (new_tokens - 1) * self.step / max(new_tokens - 1 + self.plain_prefill - self.prefill, 1e-9)
+
+
+class Forecast(BaseModel):
+    format_version: int = FORECAST_VERSION
+    engine: str
+    method: str
+    machine: str
+    max_new_tokens: int
+    plain_tokens_per_second: float
+    costs: list[StepCost] = Field(min_length=1)
 
 
 class Metrics(BaseModel):
@@ -136,6 +203,22 @@ def read_evaluation(path: Path) -> Evaluation:
 
 def read_bench(path: Path) -> Bench:
     return _read(path, Bench, BENCH_VERSION, "bench")
+
+
+def read_tuning(path: Path) -> Tuning:
+    return _read(path, Tuning, TUNING_VERSION, "tune")
+
+
+def read_forecast(path: Path) -> Forecast:
+    return _read(path, Forecast, FORECAST_VERSION, "train")
+
+
+def is_tuning(path: Path) -> bool:
+    return bool(read_tuning(path))
+
+
+def is_forecast(path: Path) -> bool:
+    return bool(read_forecast(path))
 
 
 def is_evaluation(path: Path) -> bool:

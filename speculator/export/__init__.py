@@ -14,12 +14,12 @@ from fms_fsdp.errors import UserError, suggest
 from fms_fsdp.folders import changed_files, check_replaceable, replacing_folder, write_json
 from speculator.drafters import family_of
 from speculator.drafters.interface import Drafter
-from speculator.drafters.model_card import write_model_card
 from speculator.drafters.stored import CONFIG, WEIGHTS, Speculator
-from speculator.export.engines import unsupported_variant
+from speculator.engines.support import unsupported_variant
+from speculator.export.card import write_card
 from speculator.export.formats import dflash, eagle3, llama, mlp, mtp
 from speculator.export.gguf import writing as gguf_format
-from speculator.export.serving import serving_command
+from speculator.export.serving import serving_command as serving_command
 from speculator.export.source import GGUF_FILE, Fields, Source, read_config, read_tensors
 
 # For each format that is a config.json and a model.safetensors: what gives these for each family.
@@ -57,7 +57,7 @@ def export(speculator: Speculator, format: str, output: Path) -> None:
             llama.add_tokenizer(speculator, partial)
         save_file(tensors, partial / WEIGHTS, METADATA)
         write_json(partial / CONFIG, config)
-        write_model_card(speculator.describe(), partial, serving_command(speculator, format, "."))
+        write_card(speculator, format, partial)
 
 
 def is_export(folder: Path) -> bool:
@@ -84,6 +84,25 @@ def exported_base_name(path: Path) -> str | None:
     name = verifier.read("name_or_path", str, "") or config.read("base_model_name_or_path", str, "")
     revision = config.get("base_model_revision")
     return f"{name}@{revision}" if name and revision else name or None
+
+
+def method_and_format(path: Path) -> tuple[str, str]:
+    """Of an export or a published drafter. Any other model drafts as a small Llama does."""
+    config = read_config(path)
+    architectures = set(config.read("architectures", list[str], []))
+    if gguf_format.is_export(path):
+        format = "gguf"
+    else:
+        format = "speculators" if config.get("speculators_model_type") else "sglang"
+    if method := config.read("speculators_model_type", str, ""):
+        return method, format
+    if config.get("model_type") == "mlp_speculator":
+        return "mlp", "arctic" if mlp.ARCTIC in architectures else "fms"
+    if architectures & set(dflash.ARCHITECTURES):
+        return "dspark" if architectures & set(dflash.DSPARK_ARCHITECTURES) else "dflash", format
+    if architectures & set(eagle3.ARCHITECTURES) or config.get("draft_vocab_size"):
+        return "eagle3", format
+    return "llama", "gguf" if format == "gguf" else "transformers"
 
 
 def _loader(config: Fields) -> Callable[[Source], Drafter]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -17,8 +18,9 @@ from huggingface_hub.utils import validate_repo_id
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, checksum, read_json, recorded_checksums, write_json
-from speculator.drafters.model_card import IN_THIS_FOLDER, printable
-from speculator.export.serving import BASE_GGUF
+from speculator.drafters.model_card import IN_THIS_FOLDER, KWARGS_FILE, printable
+from speculator.drafters.stored import Speculator
+from speculator.export.serving import BASE_GGUF, served_by
 
 log = logging.getLogger(__name__)
 CARD = "README.md"
@@ -43,10 +45,10 @@ def check_repository(name: str) -> str:
     return name
 
 
-def push(folder: Path, name: str, base_model: str) -> None:
+def push(folder: Path, name: str, speculator: Speculator) -> None:
     """Only the files of this export go up, and those of an earlier one that it lacks are removed."""
     with _explaining(name), TemporaryDirectory() as temporary:
-        contents = _contents(folder, name, base_model, Path(temporary))
+        contents = _contents(folder, name, speculator, Path(temporary))
         hub, there = HfApi(), _files(name)
         earlier = read_json(Path(hub.hf_hub_download(name, CHECKSUMS))).get("sha256", {}) if there else {}
         added = [CommitOperationAdd(file, content) for file, content in contents.items()]
@@ -57,21 +59,25 @@ def push(folder: Path, name: str, base_model: str) -> None:
     log.info("Pushed to %s. A new repository is private until you publish it in its settings.", url)
 
 
-def _contents(folder: Path, name: str, base_model: str, copies: Path) -> dict[str, Path]:
+def _contents(folder: Path, name: str, speculator: Speculator, copies: Path) -> dict[str, Path]:
     """Each file as it goes up. Those that differ from the export's are written to `copies`."""
-    checksums = recorded_checksums(folder)
+    checksums, base_model = recorded_checksums(folder), speculator.base_model
     checksums.pop(BASE_GGUF, None)  # which is not the user's to publish
     for file in checksums:
         if file.endswith(".safetensors"):
             _copy_if_header_has_paths(folder / file, copies / file)
-        elif file.endswith(".json") and file not in VOCABULARIES:
+        elif file.endswith(".json") and file not in (*VOCABULARIES, KWARGS_FILE):
             values = json.loads((folder / file).read_bytes())
             if (public := _public(values, base_model)) != values:
                 write_json(copies / file, public)
     card = (folder / CARD).read_bytes().decode()
-    if Path(base_model).is_absolute():  # which a card spells as text, in a shell's quotes or in Python's
-        spellings = printable(base_model), base_model.replace("'", "'\"'\"'"), repr(base_model)[1:-1]
-        card = re.sub("|".join(map(re.escape, spellings)), BASE_MODEL, card)
+    served = served_by(speculator, ".")
+    stand_ins = {served.tokenizer or "": "TOKENIZER", served.model: "ADAPTED_MODEL", base_model: BASE_MODEL}
+    for path in sorted(filter(os.path.isabs, stand_ins), key=len, reverse=True):
+        # A card spells a path as text, in a shell's quotes, in Python's or in JSON's.
+        texts = path, printable(path), repr(path)[1:-1], json.dumps(path)[1:-1]
+        spellings = [*texts, *(text.replace("'", "'\"'\"'") for text in texts)]
+        card = re.sub("|".join(map(re.escape, spellings)), stand_ins[path], card)
     # The card's commands run in the export's folder, which on the hub must be fetched first.
     fetch = f"hf download {name} --local-dir {name.split('/')[1]} && cd {name.split('/')[1]}"
     (copies / CARD).write_bytes(card.replace(IN_THIS_FOLDER, fetch, 1).encode())

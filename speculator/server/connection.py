@@ -126,16 +126,19 @@ class Connection:
         task.add_done_callback(self._must_end.discard)
         return await asyncio.shield(task)
 
+    def model_cards(self) -> list[dict[str, Any]]:
+        cards = self.submit(self.retrying(lambda _: self.call("/v1/models"))).result().get("data")
+        if not (cards and isinstance(cards, list) and all(isinstance(card, dict) and "id" in card for card in cards)):
+            raise ServerError(f"{self.url} lists no models. Give an OpenAI-compatible server.")
+        return cards
+
     def model_card(self, served_name: str | None, own_name: str | None = None) -> dict[str, Any]:
         """The server's entry for the model of either name, or for its only one."""
-        cards = self.submit(self.retrying(lambda _: self.call("/v1/models"))).result().get("data")
-        if not (isinstance(cards, list) and all(isinstance(card, dict) and "id" in card for card in cards)):
-            raise ServerError(f"{self.url} lists no models. Give an OpenAI-compatible server.")
-        wanted = served_name or own_name
+        cards, wanted = self.model_cards(), served_name or own_name
         named = [card for key in ("id", "root") for card in cards if wanted and card.get(key) == wanted]
         if named or (len(cards) == 1 and not served_name):
             return (named or cards)[0]
-        listed = ", ".join(str(card["id"]) for card in cards[:20]) or "it has none"
+        listed = ", ".join(str(card["id"]) for card in cards[:20])
         raise ServerError(f"Give one of the models of {self.url} as --server_model: {listed}.")
 
     async def request(self, path: str, body: dict[str, Any] | None = None) -> httpx2.Response:

@@ -14,12 +14,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.data.rows.examples import Chat, Message
 from speculator.server.connection import ENGINES, Connection, Refused, Transient, neutral_sampling
-from speculator.settings.commands import BenchConfig
+from speculator.settings.commands import SamplingSettings
 
 MESSAGE_FIELDS = "role", "content", "reasoning_content", "tool_call_id", "name"
 GENERATED_FIELDS = "reasoning", "reasoning_content", "content"
 # vLLM updates its counters just after it has answered.
 SETTLING_SECONDS = 0.05
+Batch = Sequence[tuple[int, Prompt]]  # with their numbers, which seed them
 # Of drafts, draft tokens and accepted tokens. A number counts the drafts whose token at that position was accepted.
 Counts = Counter[str | int]
 DRAFTS, DRAFTED, ACCEPTED = "drafts", "draft_tokens", "accepted_tokens"
@@ -48,30 +49,32 @@ class Round:
 
 
 class LoadedServer:
-    def __init__(self, connection: Connection, served_name: str | None) -> None:
+    def __init__(self, connection: Connection, card: dict[str, Any]) -> None:
+        """`card` is the server's entry for the model."""
         self.connection = connection
-        card = connection.model_card(served_name)
         self.model: str = card["id"]
         self.engine = ENGINES.get(str(card.get("owned_by")))
         # vLLM gives the weights' place as `root`. A hub name and a folder of the same model end alike.
         self.names = {PurePath(str(name)).name.lower() for name in (self.model, card.get("root")) if name}
 
-    def run(self, prompts: Sequence[tuple[int, Prompt]], config: BenchConfig, concurrency: int = 1) -> Round:
-        """Prompts come with their numbers, which seed them. A timed request is never sent twice."""
-        return self.connection.submit(self._run(prompts, config, concurrency)).result()
+    def run(
+        self, prompts: Batch, config: SamplingSettings, concurrency: int = 1, seconds: float | None = None
+    ) -> Round:
+        """Raises TimeoutError after `seconds`. A timed request is never sent twice."""
+        return self.connection.submit(self._run(prompts, config, concurrency)).result(seconds)
 
-    async def _run(self, prompts: Sequence[tuple[int, Prompt]], config: BenchConfig, concurrency: int) -> Round:
+    async def _run(self, prompts: Batch, config: SamplingSettings, concurrency: int) -> Round:
         waiting = iter(prompts)
         replies, failures = {}, []
 
         async def client() -> None:
             for number, prompt in waiting:
                 try:
-                    replies[number] = await asyncio.wait_for(self._ask(prompt, number, config), config.server_timeout)
+                    replies[number] = await asyncio.wait_for(self._ask(prompt, number, config), self.connection.timeout)
                 except (Transient, Refused) as error:
                     failures.append(f"prompt {number + 1}: {error}")
                 except TimeoutError:
-                    failures.append(f"prompt {number + 1}: no answer in {config.server_timeout:g} s")
+                    failures.append(f"prompt {number + 1}: no answer in {self.connection.timeout:g} s")
 
         before = await self._metrics()
         start = time.perf_counter()
@@ -92,7 +95,7 @@ class LoadedServer:
         except (Transient, TimeoutError, ValueError, LookupError):  # which a server need not have
             return None
 
-    async def _ask(self, prompt: Prompt, number: int, config: BenchConfig) -> Reply:
+    async def _ask(self, prompt: Prompt, number: int, config: SamplingSettings) -> Reply:
         chat = prompt.content
         body = {"model": self.model, "max_tokens": config.max_new_tokens, "seed": (config.seed + number) % 2**31}
         if not isinstance(chat, Chat):
@@ -103,6 +106,8 @@ class LoadedServer:
             path, body["messages"] = "/v1/chat/completions", [_as_sent(message) for message in chat.messages]
             tools = [tool | {"function": _without_nulls(tool["function"])} for tool in chat.tools or ()]
             body |= {name: x for name, x in {"tools": tools, "chat_template_kwargs": chat.kwargs}.items() if x}
+            if tools and self.engine == "vLLM":  # it refuses the default without a parser, and shows the tools anyway
+                body["tool_choice"] = "none"
         start = time.perf_counter()
         reply = await self.connection.call(path, body | self._sampling(config))
         seconds = time.perf_counter() - start
@@ -115,7 +120,7 @@ class LoadedServer:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Transient(f"a field of the response is missing or malformed ({error})") from None
 
-    def _sampling(self, config: BenchConfig) -> dict[str, Any]:
+    def _sampling(self, config: SamplingSettings) -> dict[str, Any]:
         """Without --generation_config every sampler is set, so that this measures what `evaluate` does."""
         fields = {} if config.generation_config else neutral_sampling(self.engine)
         given = {"temperature": config.temperature, "top_p": config.top_p, "top_k": config.top_k}

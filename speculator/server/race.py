@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from os.path import commonprefix
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
 from fms_fsdp.data.prompts import Prompt
+from fms_fsdp.data.stream.shards import digest
 from fms_fsdp.errors import UserError
 from fms_fsdp.terminal import Progress
 from speculator.evaluation.figures import ratio_interval
 from speculator.evaluation.stored_figures import Bench, Level, Speeds
 from speculator.server.load import ACCEPTED, DRAFTED, DRAFTS, Counts, LoadedServer, Round
-from speculator.settings.commands import BenchConfig
+from speculator.settings.commands import BenchConfig, SamplingSettings
 
 log = logging.getLogger(__name__)
 CONCURRENCIES = 1, 4, 16
@@ -22,17 +25,23 @@ CONCURRENCIES = 1, 4, 16
 PROMPTS_PER_CLIENT = 4
 WARM_UP = Prompt.from_text("Count from one to twenty in words.")
 MOST_FAILED_IN_A_ROW = 3
+CONDITIONS = "max_new_tokens", "temperature", "top_p", "top_k", "generation_config"
 # Two servers of one model part only where rounding breaks a tie. Two models soon part on such open questions.
 TOPICS = "a lighthouse", "chess", "a desert town", "yeast", "an old clock", "glaciers", "a night train", "bees"
 TOPIC_TOKENS, LEAST_SHARED = 32, 0.4
 
 
-def race(servers: Sequence[LoadedServer], prompts: list[Prompt], config: BenchConfig) -> Bench:
-    """The second server, if there is one, is the baseline."""
+def race(servers: Sequence[LoadedServer], prompts: list[Prompt], config: BenchConfig, saved: Bench | None) -> Bench:
+    """The baseline is the second server, or a `saved` measurement."""
     if too_high := [count for count in config.concurrency if count > len(prompts)]:
         raise UserError(f"--concurrency={too_high[0]} needs as many prompts, and there are {len(prompts)}. Give more.")
     counts = sorted(set(config.concurrency)) or [count for count in CONCURRENCIES if count <= len(prompts)]
     server, *baselines = servers
+    conditions: dict[str, Any] = {name: getattr(config, name) for name in CONDITIONS}
+    conditions |= {"prompts": len(prompts), "prompts_digest": digest(repr([prompt.content for prompt in prompts]))}
+    if saved:
+        counts = sorted(set(config.concurrency)) or [level.concurrency for level in saved.concurrencies]
+        _check_saved(saved, server, conditions, counts)
     for baseline in baselines:
         _check_baseline(server, baseline, config)
     if not _answered(server, [WARM_UP], config).counts[DRAFTS]:
@@ -58,19 +67,49 @@ def race(servers: Sequence[LoadedServer], prompts: list[Prompt], config: BenchCo
                         f"{faults[-1].rstrip('.')}. See the server's log, and run this again."
                     )
                 progress.show(done * len(prompts) + batch[-1][0] + 1)
-            levels.append(_level(concurrency, rounds, len(prompts), config))
+            levels.append(level_of(concurrency, rounds, len(prompts), config))
+            if saved:
+                _compare(levels[-1], saved)
     return Bench(
         server=server.connection.url,
         baseline_server=baselines[0].connection.url if baselines else None,
         engine=server.engine,
         model=server.model,
-        prompts=len(prompts),
+        baseline_file=config.baseline,
         concurrencies=levels,
         speedup_ends_at=next((level.concurrency for level in levels if level.speedup and level.speedup <= 1), None),
         failures=failures,
-        **{name: getattr(config, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")},
-        generation_config=config.generation_config,
+        **conditions,
     )
+
+
+def _check_saved(saved: Bench, server: LoadedServer, conditions: dict[str, Any], counts: list[int]) -> None:
+    theirs = saved.model_dump() | {"temperature": saved.temperature or 0.0}
+    theirs["prompts_digest"] = saved.prompts_digest or conditions["prompts_digest"]
+    ours = conditions | {"temperature": conditions["temperature"] or 0.0}
+    levels = {level.concurrency: level for level in saved.concurrencies if not level.prompts_left_out}
+    faults = {
+        f"is of {saved.model}, not {server.model}": PurePath(saved.model).name.lower() not in server.names,
+        "is of a server that drafts": any(level.counters for level in saved.concurrencies),
+        "is of other prompts": any(theirs[name] != ours[name] for name in ("prompts", "prompts_digest")),
+        **{f"has --{name}={theirs[name]}, not {ours[name]}": theirs[name] != ours[name] for name in CONDITIONS},
+        **{f"has no whole measurement at --concurrency={count}": count not in levels for count in counts},
+    }
+    if fault := next((fault for fault, found in faults.items() if found), None):
+        raise UserError(f"--baseline {fault}. Measure the server with no drafter under the same flags, with --output.")
+
+
+def _compare(level: Level, saved: Bench) -> None:
+    """Not if this server left prompts out, since the two would then be of different text."""
+    plain = next(other for other in saved.concurrencies if other.concurrency == level.concurrency)
+    if level.prompts_left_out:
+        return
+    level.baseline = Speeds(**plain.model_dump(include=set(Speeds.model_fields)))
+    level.speedup = level.tokens_per_second / plain.tokens_per_second
+    if plain.rounds:
+        scaled = [seconds * ours / tokens for (ours, _), (tokens, seconds) in zip(level.rounds, plain.rounds)]
+        own = [seconds for _, seconds in level.rounds]
+        level.speedup, level.intervals["speedup"] = sum(scaled) / sum(own), ratio_interval(scaled, own)
 
 
 def _check_baseline(server: LoadedServer, baseline: LoadedServer, config: BenchConfig) -> None:
@@ -101,7 +140,8 @@ def _answered(server: LoadedServer, prompts: list[Prompt], config: BenchConfig) 
     return made
 
 
-def _level(concurrency: int, rounds: list[list[Round]], prompts: int, config: BenchConfig) -> Level:
+def level_of(concurrency: int, rounds: Sequence[Sequence[Round]], prompts: int, config: SamplingSettings) -> Level:
+    """Each round is that of a server, and then that of any baseline."""
     ours, *baselines = zip(*rounds)
     seconds, drafts = [made.seconds for made in ours], [made.counts[DRAFTS] for made in ours]
     intervals = {
@@ -110,6 +150,7 @@ def _level(concurrency: int, rounds: list[list[Round]], prompts: int, config: Be
     }
     left_out = prompts - sum(len(made.replies) for made in ours)
     level = Level(**vars(_speeds(ours)), concurrency=concurrency, prompts_left_out=left_out, intervals=intervals)
+    level.rounds = [(made.tokens, made.seconds) for made in ours]
     counts: Counts = sum((made.counts for made in ours), Counter())
     if counts[DRAFTS]:
         positions = max((key + 1 for key in counts if isinstance(key, int)), default=0)

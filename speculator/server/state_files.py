@@ -13,8 +13,9 @@ from typing import BinaryIO
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fms_fsdp.base.loading.names import split_revision
 from fms_fsdp.base.trace import FINAL
+from speculator.engines.served import Served
+from speculator.engines.vllm import Vllm
 from speculator.server.connection import ServerError, Transient
 
 LOCK_POLL_SECONDS = 0.005
@@ -27,7 +28,7 @@ def layer_id(layer: int, block_count: int) -> int:
 
 def serve_command(name: str, ids: Iterable[int], folder: Path, trust_remote_code: bool = False) -> str:
     """Neither vLLM's files nor its API say which layers it extracts, so the folder is named after them."""
-    ids, (model, revision) = sorted(set(ids)), split_revision(name)
+    ids = sorted(set(ids))
     speculative = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -38,9 +39,7 @@ def serve_command(name: str, ids: Iterable[int], folder: Path, trust_remote_code
         "kv_role": "kv_producer",
         "kv_connector_extra_config": {"shared_storage_path": str(folder / "-".join(["layers", *map(str, ids)]))},
     }
-    words = ["vllm", "serve", model, *(["--revision", revision] if revision else [])]
-    if trust_remote_code:
-        words += ["--trust-remote-code"]
+    words = Vllm.usual().command(Served.named(name, trust_remote_code=trust_remote_code))
     words += ["--no-enable-prefix-caching"]  # with it, some releases leave out the states of a cached prefix
     words += ["--speculative-config", json.dumps(speculative), "--kv-transfer-config", json.dumps(transfer)]
     return shlex.join(words)

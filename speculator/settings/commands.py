@@ -6,7 +6,7 @@ from typing import Any
 from fms_fsdp.errors import UserError
 from fms_fsdp.options import option
 from speculator.settings.drafter import SPECULATOR_PATH
-from speculator.settings.model import ModelSettings, ServerSettings
+from speculator.settings.model import ChatSettings, EngineSettings, ModelSettings, ServerSettings
 from speculator.settings.train import TrainConfig
 
 
@@ -91,12 +91,45 @@ class BenchConfig(PromptSettings, SamplingSettings):
         None,
         "The URL of a server of the same model with no drafter. Its API key is read from SPECULATOR_BASELINE_API_KEY.",
     )
+    baseline: str | None = option(None, "In its place, the --output of an earlier `bench` of such a server.")
     server_model: str | None = option(None, "The model's name on a server that has several.")
     server_timeout: float = option(600.0, "Seconds after which a request counts as dropped.", above=0)
     concurrency: tuple[int, ...] = option(
         (), "Requests in flight; all prompts are sent at each. Unset: 1, 4 and 16.", low=1, high=4096
     )
     output: str | None = option(None, "Write the figures to this JSON file. RUN/bench*.json joins that run's report.")
+
+    def __post_init__(self) -> None:
+        if self.baseline and self.baseline_server:
+            raise UserError("--baseline and --baseline_server are both given. Give one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSettings:
+    engine: str = option(MISSING, "The engine to start.", choices=("vllm", "sglang", "llama.cpp"), section="Model")
+    model_path: str | None = option(None, "The base model. Unset: the one that the speculator names.")
+    speculator_path: str | None = option(None, SPECULATOR_PATH)
+    revision: str | None = option(None, "A branch, tag or commit of the hub model.")
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model, here and in the engine.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneConfig(PromptSettings, SamplingSettings, EngineSettings, ChatSettings, TargetSettings):
+    """Start an engine, find the fastest way to serve a model on this machine, and print that command."""
+
+    concurrency: int = option(1, "Requests in flight.", low=1, high=4096, section="Tuning")
+    minutes: float | None = option(
+        None, "Time for measuring. Unset: 12, or more where the engine is slow to start or to answer.", above=0
+    )
+    output: str | None = option(None, "Write the result to this JSON file. Unset: a run's tune.json, report and cards.")
+    work_path: str | None = option(
+        None, "The folder for converted models and the engine's logs. Unset: RUN/serving, or runs/MODEL-serving."
+    )
+
+    def __post_init__(self) -> None:
+        EngineSettings.__post_init__(self)
+        if self.revision and not self.model_path:
+            raise UserError("--revision needs --model_path.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +172,10 @@ class ReportConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig(TrainConfig):
-    """Estimate a run's mesh, memory, traffic and tokens from the model's config. Loads no weights."""
+    """Estimate a run's mesh, memory, traffic and tokens from the model's config.
+
+    It loads no weights, unless --engine is at hand: then it times that, and forecasts the speed-up.
+    """
 
     world_size: int | None = option(None, "Ranks in the job. Unset: --nproc.", low=1, section="Plan")
 
@@ -155,6 +191,7 @@ class VllmConfig(TrainConfig):
 
 COMMANDS: dict[str, Any] = {
     "train": TrainConfig,
+    "tune": TuneConfig,
     "evaluate": EvaluateConfig,
     "generate": GenerateConfig,
     "export": ExportConfig,

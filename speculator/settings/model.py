@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,11 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.options import changeable, per_launch
 
 LARGEST_TEMPLATE = 1 << 20
+SECRET = re.compile(r"--(admin.)?api.key\b(?!.file)|--hf.token|-hft\b|\b\w*(API_KEY|_TOKEN|SECRET|PASSWORD)=")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(BaseOptions):
-    device: str = per_launch("auto", "Where to run; auto takes CUDA if there is one.", choices=("auto", "cpu", "cuda"))
-    nproc: int = per_launch(1, "Start this many ranks on this machine.", low=1, high=1024)
+class ChatSettings:
     chat_template: str | None = changeable(
         None,
         "The Jinja file that the server was started with, or the name of one of the tokenizer's templates. Unset: the "
@@ -26,14 +26,6 @@ class ModelSettings(BaseOptions):
     chat_template_kwargs: str | None = changeable(
         None, "Variables for the chat template as JSON, such as '{\"enable_thinking\": false}'. A row's own come first."
     )
-
-    def base_name(self) -> str:
-        """The name that loads the model at its revision, from any working directory."""
-        if not self.model_path:
-            raise UserError(
-                "--model_path is needed: a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
-            )
-        return canonical_name(self.model_path, self.revision)
 
     def template_text(self, named: Any) -> str | None:
         """`named` is the tokenizer's template, or its templates by name."""
@@ -75,6 +67,42 @@ class ModelSettings(BaseOptions):
             f"--chat_template_kwargs must be a JSON object, not {self.chat_template_kwargs[:200]!r}. Quote it for the "
             "shell: --chat_template_kwargs='{\"enable_thinking\": false}'."
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(ChatSettings, BaseOptions):
+    device: str = per_launch("auto", "Where to run; auto takes CUDA if there is one.", choices=("auto", "cpu", "cuda"))
+    nproc: int = per_launch(1, "Start this many ranks on this machine.", low=1, high=1024)
+
+    def base_name(self) -> str:
+        """The name that loads the model at its revision, from any working directory."""
+        if not self.model_path:
+            raise UserError(
+                "--model_path is needed: a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
+            )
+        return canonical_name(self.model_path, self.revision)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    engine_command: str | None = per_launch(
+        None,
+        "The engine's program with your own flags, such as 'vllm serve --tensor-parallel-size 2'. Unset: from PATH.",
+        section="In the engine",
+    )
+    served_model: str | None = per_launch(
+        None, "What the engine loads, such as a Q4 GGUF file of the model. Unset: the base model."
+    )
+    candidates: tuple[str, ...] = per_launch(
+        (), "Other drafters and small models to try: hub names, folders or GGUF files, separated by commas."
+    )
+
+    def __post_init__(self) -> None:
+        if secret := SECRET.search(self.engine_command or ""):
+            raise UserError(
+                f"--engine_command has {secret[0].rstrip('=')}, and the command is stored with the results. Leave "
+                "that out, and set it in the environment."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

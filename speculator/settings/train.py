@@ -1,6 +1,6 @@
 """The settings of `train`, by owner. Those that are unset at first are annotated as they are once the run has begun."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.optim.options import ReplicaOptions
 from fms_fsdp.options import changeable, curing, needless, option, per_launch
 from speculator.settings.drafter import DrafterSettings
-from speculator.settings.model import ModelSettings, ServerSettings
+from speculator.settings.model import EngineSettings, ModelSettings, ServerSettings
 
 # configs/ lies beside the package in a checkout, and inside it, as presets/, in a wheel.
 PRESETS = {
@@ -96,7 +96,7 @@ class OutputSettings:
         "The prompt that the base model answers first. Unset: chat, if the run needs the model's blocks at all.",
         choices=("chat", "code", "none"),
     )
-    evaluate: bool = per_launch(True, "End by measuring the speculator on the built-in prompts.")
+    evaluate: bool = per_launch(True, "End by measuring the speculator on the built-in prompts, and in any --engine.")
     eval_prompts: int = per_launch(16, "Prompts in that measurement.", low=1)
     eval_tokens: int = per_launch(128, "New tokens for each of them.", low=2)
     use_profiler: bool = per_launch(False, "Write a torch profiler trace of a few steps to the run folder.")
@@ -110,8 +110,20 @@ class OutputSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TuningSettings(EngineSettings):
+    tune_minutes: float | None = per_launch(None, "The --minutes of the `tune` that ends the run.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig(
-    OutputSettings, ReplicaOptions, ObjectiveOptions, DrafterSettings, DataSettings, ServerSettings, ModelSettings
+    TuningSettings,
+    OutputSettings,
+    ReplicaOptions,
+    ObjectiveOptions,
+    DrafterSettings,
+    DataSettings,
+    ServerSettings,
+    ModelSettings,
 ):
     """Train a speculator, measure it, and write it to the run folder. Running the command again resumes.
 
@@ -142,12 +154,20 @@ class TrainConfig(
 
     def __post_init__(self) -> None:
         self.base_name()  # which is needed
+        TuningSettings.__post_init__(self)
+        if self.asks_for_engine and self.engine in (None, "transformers"):
+            raise UserError(f"--{self.asks_for_engine} needs --engine=vllm, sglang or llama.cpp.")
         if (self.datasets or self.regenerate) and not (self.data_path or self.use_dummy_dataset):
             raise UserError("--datasets and --regenerate need --data_path.")
         if self.weights and len(self.weights) != max(len(self.datasets), 1):
             raise UserError(
                 f"--weights has {len(self.weights)} values for {len(self.datasets)} --datasets. Give one each."
             )
+
+    @property
+    def asks_for_engine(self) -> str | None:
+        """A flag that only a running engine can obey."""
+        return next((field.name for field in fields(TuningSettings) if getattr(self, field.name)), None)
 
     @property
     def compile_blocks(self) -> bool:

@@ -1,17 +1,21 @@
 """Finding the speculator that a path means: a run folder, a checkpoint, a speculator folder or an export."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from huggingface_hub import snapshot_download
 
-from fms_fsdp.base.loading.pretrained import explaining
+from fms_fsdp.base.loading.names import canonical_name
+from fms_fsdp.base.loading.pretrained import explaining, load_config
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.checkpoint.format import Checkpoint, newest_first, read_checkpoint, read_newest, step_of
 from fms_fsdp.errors import UserError
 from fms_fsdp.optim.replica import MODEL, within
 from speculator.drafters.mlp import MLP
+from speculator.drafters.model_card import trained_chat
 from speculator.drafters.mtp.checkpoint import find_head
 from speculator.drafters.mtp.head import MTP, stored_head
 from speculator.drafters.stored import Speculator, is_speculator, read_speculator, restore_speculator
@@ -41,7 +45,7 @@ def speculator_in(checkpoint: Checkpoint) -> Speculator:
     return restore_speculator(checkpoint.state["speculator"], weights, checkpoint.path)
 
 
-def _folder(name: str, revision: str | None = None) -> Path:
+def local_folder(name: str, revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
         with explaining(name):
@@ -55,7 +59,7 @@ def _folder(name: str, revision: str | None = None) -> Path:
 
 def find_ours(name: str) -> Speculator | None:
     """None for an export, which needs its base model to be read."""
-    folder = _folder(name)
+    folder = local_folder(name)
     if RunFolder(folder).speculator.is_dir():
         return _newest_of_run(RunFolder(folder))
     if is_speculator(folder):
@@ -83,9 +87,9 @@ def _newest_of_run(run: RunFolder) -> Speculator:
 def base_name_of(name: str) -> str:
     """The base model that a speculator remembers."""
     ours = find_ours(name)
-    if not ours and find_head(str(_folder(name))):
+    if not ours and find_head(str(local_folder(name))):
         return name
-    if base_name := ours.base_name if ours else exported_base_name(_folder(name)):
+    if base_name := ours.base_name if ours else exported_base_name(local_folder(name)):
         return base_name
     raise UserError(f"{name} does not name its base model. Give it with --model_path.")
 
@@ -93,10 +97,10 @@ def base_name_of(name: str) -> str:
 def find_speculator(name: str, base: BaseDescription) -> Speculator:
     if ours := find_ours(name):
         return ours
-    if head := find_head(str(_folder(name))):
+    if head := find_head(str(local_folder(name))):
         return shipped_speculator(head.model, base)
-    drafter = load_exported(_folder(name), lambda: (base.embedding.cpu(), base.head.weight.cpu()), base.config)
-    return Speculator(drafter.eval(), base.name, base.config)
+    drafter = load_exported(local_folder(name), lambda: (base.embedding.cpu(), base.head.weight.cpu()), base.config)
+    return Speculator(drafter.eval(), base.name, base.config, chat=trained_chat(local_folder(name)))
 
 
 def find_mlp(name: str, revision: str | None, base_config: Any) -> MLP:
@@ -105,7 +109,7 @@ def find_mlp(name: str, revision: str | None, base_config: Any) -> MLP:
     def refuse() -> NoReturn:
         raise UserError(f"{name} is not an MLP speculator. Its README.md has the command that serves it.")
 
-    folder = _folder(name, revision)
+    folder = local_folder(name, revision)
     ours = find_ours(str(folder))
     drafter = ours.drafter if ours else load_exported(folder, refuse, base_config)
     if not isinstance(drafter, MLP):
@@ -136,3 +140,11 @@ def check_fit(speculator: Speculator, base: BaseDescription) -> None:
             )
     if speculator.base_name != base.name:
         log.info("This speculator was trained for %s, and may draft poorly for %s.", speculator.base_name, base.name)
+
+
+def for_model(speculator: Speculator, model_path: str) -> Speculator:
+    """The model's config tells whether it fits, so its weights are not fetched."""
+    name = canonical_name(model_path)
+    model: Any = SimpleNamespace(name=name, config=load_config(name, speculator.trust_remote_code))
+    check_fit(speculator, model)
+    return replace(speculator, base_name=name, base_config=model.config, base_commit=None)

@@ -30,6 +30,9 @@ class RunFolder:
         self.checkpoint_request = path / "do_ckpt"
         self.speculator = path / "speculator"
         self.evaluation = path / "evaluation.json"
+        self.forecast = path / "forecast.json"
+        self.tuning = path / "tune.json"
+        self.serving = path / "serving"  # what `tune` gives the engine, and the engine's logs
         self.report = path / "report.html"
 
     @classmethod
@@ -55,25 +58,25 @@ class RunFolder:
             raise
 
     @contextmanager
-    def claimed(self, world: World) -> Iterator[None]:
+    def claimed(self, world: World, cure: str = "another --ckpt_save_path") -> Iterator[None]:
         """Hold the folder for this job alone. The system lets go of the lock when its holder dies."""
         with ExitStack() as held:
-            if problem := world.from_leader(self._claim(held) if world.leader else None):
+            if problem := world.from_leader(self._claim(held, cure) if world.leader else None):
                 raise UserError(problem)
             yield
 
-    def _claim(self, held: ExitStack) -> str | None:
+    def _claim(self, held: ExitStack, cure: str) -> str | None:
         if foreign := self._foreign_file():
-            return f"{foreign} is not from a run of ours, and would be overwritten. Give another --ckpt_save_path."
+            return f"{foreign} is not from a run of ours, and would be overwritten. Give {cure}."
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = held.enter_context((self.path / ".lock").open("a"))
         except OSError as error:
-            return f"Cannot write to {self.path}: {error.strerror}. Give another --ckpt_save_path."
+            return f"Cannot write to {self.path}: {error.strerror}. Give {cure}."
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return f"Another job is running in {self.path}. Wait for it, or give another --ckpt_save_path."
+            return f"Another job is running in {self.path}. Wait for it, or give {cure}."
         except OSError:  # A marker file in its place would outlive a killed job, and block the requeued one.
             log.warning("The file system of %s has no locks. Take care to run only one job in it.", self.path)
         return None

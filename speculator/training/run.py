@@ -18,7 +18,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.optim.replica import within
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
-from speculator.export.engines import check_servable
+from speculator.engines.support import check_servable
 from speculator.settings.train import TrainConfig
 from speculator.storage.locate import speculator_in
 from speculator.storage.plan_file import Position
@@ -98,7 +98,8 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     speculator = replace(speculator, drafter=unsharded.eval())
     if world.leader:
         if position != trained:
-            folder.evaluation.unlink(missing_ok=True)  # of earlier weights
+            for of_earlier_weights in folder.evaluation, folder.tuning:
+                of_earlier_weights.unlink(missing_ok=True)
         write_speculator(speculator, folder.speculator)
     plan.record.trained = position
     plan.save()

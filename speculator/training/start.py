@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fms_fsdp.backends import backend_of
 from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.base.trace import Trace
 from fms_fsdp.checkpoint.format import Checkpoint, newest_first
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.errors import UserError
@@ -70,7 +69,9 @@ class Start:
             # Every rank reads these, since a sharded base model needs them all in each forward pass.
             sample = sample_of(source, SAMPLES_PER_DIMENSION * base.config.hidden_size, config, world)
             torch.manual_seed(config.seed)
-            drafter = self._initialized(base, corpus, sample) if world.leader else self.blank()
+            drafter = self._initialized(base, corpus) if world.leader else self.blank()
+            if world.leader:
+                drafter.prime(sample)
         elif self.new_vocabulary:
             drafter = self._with_new_vocabulary(self.existing, base, corpus) if world.leader else self.blank()
         else:
@@ -78,6 +79,10 @@ class Start:
         if world.size > 1:
             broadcast_weights(drafter, world, held=[base.embedding, base.head.weight])
         return drafter
+
+    def untrained(self, base: BaseDescription) -> Drafter:
+        """It costs an engine what the trained one will, and needs no data."""
+        return self.existing or self._initialized(base, None)
 
     def blank(self) -> Drafter:
         """With no weights."""
@@ -94,12 +99,11 @@ class Start:
             parameter.data = parameter.data.float()
         return drafter
 
-    def _initialized(self, base: BaseDescription, corpus: Corpus | None, sample: Trace) -> Drafter:
+    def _initialized(self, base: BaseDescription, corpus: Corpus | None) -> Drafter:
         with torch.device(base.device):
             drafter = FAMILIES[self.family](self.shape)
         drafter.vocabulary, head = self._vocabulary(corpus).to(base.device), base.head.weight
         drafter.initialize(base.embedding, head if len(drafter.vocabulary) == len(head) else head[drafter.vocabulary])
-        drafter.prime(sample)
         return drafter
 
     def _with_new_vocabulary(self, existing: Drafter, base: BaseDescription, corpus: Corpus | None) -> Drafter:

@@ -57,7 +57,7 @@ def workplace(finished_run, tiny_folder, tmp_path, monkeypatch):
 
 def test_every_command_that_writes_is_tested_here():
     only_print = {"plan", "vllm"}  # and take train's flags
-    needs_a_server = {"bench"}  # tests/server/test_bench.py has the same checks
+    needs_a_server = {"bench", "tune"}  # test_bench.py and test_tune.py have the same checks
     assert {command for command in COMMANDS if output_flags(command)} - only_print - needs_a_server == WRITERS.keys()
 
 

@@ -14,8 +14,8 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.options import parse
 from speculator.commands import train as train_command
 from speculator.drafters.stored import Speculator
+from speculator.engines.support import warn_if_unservable
 from speculator.export import export
-from speculator.export.engines import warn_if_unservable
 from speculator.settings.train import TrainConfig
 
 

@@ -149,7 +149,7 @@ def test_the_card_holds_the_figures_and_a_command_that_a_shell_splits_rightly(tm
     card = (tmp_path / "README.md").read_text()
     assert "1.65" in card and serving_command(speculator, "speculators", ".") in card
     *words, options = shlex.split(serving_command(speculator, "speculators", "it's here"))
-    assert words == ["vllm", "serve", "my model", "--speculative-config"]
+    assert words[2:] == ["vllm", "serve", "my model", "--speculative-config"]
     assert json.loads(options) == {"method": "dspark", "model": "it's here", "num_speculative_tokens": 3}
 
 

@@ -46,7 +46,7 @@ def test_what_a_user_typed_stays_text(tmp_path, text):
     (_, plain), (header, marked) = card_in(tmp_path / "plain"), card_in(tmp_path / "marked")
     assert [token.type for token in marked] == [token.type for token in plain]
     assert header == {"pipeline_tag": "text-generation", "tags": ["speculative-decoding", "eagle3"]}
-    command, variables = texts(marked, "fence")
+    command, _, variables = texts(marked, "fence")
     assert json.loads(variables) == {text: text}
     assert shlex.split(command, comments=True)[2] == f"/{text}".replace("\r", "\n")  # as Markdown reads any line end
     assert (tmp_path / "marked/trained_chat_template.jinja").read_bytes() == text.encode()

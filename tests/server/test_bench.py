@@ -105,6 +105,35 @@ def test_a_slower_drafter_is_said_not_to_pay(bench, capsys):
     assert [request["messages"] for request in slow.requests] == [request["messages"] for request in plain.requests]
 
 
+def test_a_saved_baseline_takes_the_place_of_a_second_server(bench, refusal, tmp_path, capsys):
+    saved, many = tmp_path / "plain.json", tmp_path / "many.txt"
+    many.write_text("\n".join(f"Why {number}?" for number in range(12)))
+    with chatting(drafts=False) as plain:
+        (theirs,) = bench(plain.url, prompts=many, output=saved)["concurrencies"]
+    assert "speed-up was not measured" in capsys.readouterr().out
+    with chatting() as server, chatting(model="other") as other:
+        (level,) = bench(server.url, prompts=many, baseline=saved, concurrency=None)["concurrencies"]
+        low, high = level["intervals"]["speedup"]
+        assert low <= level["speedup"] <= high
+        assert level["speedup"] == pytest.approx(level["tokens_per_second"] / theirs["tokens_per_second"])
+
+        asked, mistakes = (
+            len(server.requests),
+            {
+                "--max_new_tokens=128, not 9": {"max_new_tokens": 9},
+                "no whole measurement at --concurrency=2": {"concurrency": 2},
+                "of a server that drafts": {"baseline": tmp_path / "bench.json", "output": tmp_path / "new.json"},
+                "would replace --baseline": {"output": saved},
+            },
+        )
+        for message, mistake in mistakes.items():
+            assert message in refusal(bench, server.url, **{"prompts": many, "baseline": saved} | mistake)
+        assert "is of m, not other" in refusal(bench, other.url, prompts=many, baseline=saved)
+        many.write_text(many.read_text().replace("Why", "How"))
+        assert "of other prompts" in refusal(bench, server.url, prompts=many, baseline=saved)
+        assert len(server.requests) == asked
+
+
 def test_a_conversation_is_sent_whole_with_its_tools(bench, tmp_path):
     call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     messages = [
@@ -120,6 +149,7 @@ def test_a_conversation_is_sent_whole_with_its_tools(bench, tmp_path):
         bench(server.url, prompts=tmp_path / "chat.jsonl", generation_config=True)
     request = server.requests[-1]
     assert (request["messages"], request["tools"]) == (messages, tools) and "temperature" not in request
+    assert request["tool_choice"] == "none"  # vLLM refuses its default without a tool parser
 
 
 @pytest.mark.parametrize("reply", [Reply(None), Reply(500), Reply(400, "too long"), Reply(200, "{}")])

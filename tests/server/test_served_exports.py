@@ -1,7 +1,7 @@
 """Exports in real engines, started with the printed command. Their own counters must agree with `evaluate`.
 
 conda-forge's llama.cpp serves only the small Llama. For the rest, set LLAMA_CPP_BIN to the folder of a newer
-llama-server, and VLLM to the `vllm` program of an environment that also has this package.
+llama-server, and VLLM to the `vllm` program of an environment that also has this package. DSpark needs a vLLM with Triton.
 """
 
 import json
@@ -9,10 +9,13 @@ import os
 import shlex
 
 import forked
+import httpx2
 import pytest
 from llama_cpp import LlamaServer, printed, serves
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from serving import flags, save_ascii_model
+from transformers import AutoModelForCausalLM
 
 from speculator.cli import main
 
@@ -31,11 +34,12 @@ RUN |= {"checkpoint_interval": 60, "report_interval": 60, "draft_vocab_size": 96
 class Vllm(LlamaServer):
     start_seconds = 600
 
-    def __init__(self, command, folder):
+    def __init__(self, command, folder, dtype="float32"):
         port = forked.free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", folder / "vllm.log"
-        self.command = [os.environ["VLLM"], *shlex.split(command)[1:], "--host=127.0.0.1", f"--port={port}"]
-        self.command += ["--enforce-eager", "--dtype=float32", "--max-num-seqs=16"]
+        self.command = [os.environ["VLLM"] if word == "vllm" else word for word in shlex.split(command)]
+        self.command += ["--host=127.0.0.1", f"--port={port}"]
+        self.command += ["--enforce-eager", f"--dtype={dtype}", "--max-num-seqs=16"]
 
     def kill(self):
         self.process.terminate()  # so that it ends its workers
@@ -74,3 +78,28 @@ def test_the_engine_accepts_what_evaluate_says(engine, variant, model, train, tm
     print(f"{variant} in {engine}: {theirs['acceptance_length']:.3f}, and {ours:.3f} by evaluate")
     assert ours > 1.2  # so that misread weights would show
     assert theirs["acceptance_length"] == pytest.approx(ours, rel=0.03)
+
+
+@pytest.mark.skipif(not os.environ.get("VLLM"), reason="VLLM is not set.")
+def test_vllm_serves_an_adapter_in_its_chat_format_and_answers_chats_with_tools(model, train, tmp_path, capsys):
+    lora = str(tmp_path / "lora")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), LoraConfig(target_modules=["q_proj"])).save_pretrained(
+        lora
+    )
+    template = "{{ hello }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    chat = {"chat_template": template, "chat_template_kwargs": '{"hello": "Ahoy"}'}
+    train(tmp_path / "run", model_path=lora, engine="vllm", **RUN, **chat)
+    row = {"messages": [{"role": "user", "content": "Hi"}]}
+    (tmp_path / "chat.jsonl").write_text(json.dumps(row | {"tools": [{"type": "function", "function": {"name": "f"}}]}))
+    with Vllm(capsys.readouterr().out, tmp_path, "bfloat16") as server:
+        tokens = httpx2.post(f"{server.url}/tokenize", json=row | {"model": lora}).json()["tokens"]
+        assert httpx2.post(f"{server.url}/detokenize", json={"tokens": tokens}).json()["prompt"].startswith("AhoyHi")
+        main(
+            [
+                "bench",
+                *flags(
+                    server=server.url, server_model=lora, prompts=tmp_path / "chat.jsonl", output=tmp_path / "out.json"
+                ),
+            ]
+        )
+    assert json.loads((tmp_path / "out.json").read_text())["concurrencies"][0]["counters"]["drafts"]

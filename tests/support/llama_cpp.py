@@ -20,13 +20,13 @@ from speculator.export.gguf.writing import write_base
 INSTALLED = os.environ.get("LLAMA_CPP_BIN") or Path(__file__).parents[2] / ".venv/llama.cpp/bin"
 
 
-def _program():
-    program = shutil.which("llama-server", path=f"{INSTALLED}{os.pathsep}{os.environ['PATH']}")
-    if not program:
+def program():
+    found = shutil.which("llama-server", path=f"{INSTALLED}{os.pathsep}{os.environ['PATH']}")
+    if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
             "llama-server is not on PATH. scripts/test.sh installs it where there is micromamba."
         )
-    return program
+    return found
 
 
 class LlamaServer:
@@ -35,7 +35,7 @@ class LlamaServer:
     def __init__(self, model_file, *flags):
         port = forked.free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", Path(model_file).with_suffix(f".{port}.log")
-        self.command = [_program(), "--model", model_file, "--host", "127.0.0.1", "--port", str(port), "--offline"]
+        self.command = [program(), "--model", model_file, "--host", "127.0.0.1", "--port", str(port), "--offline"]
         # With a cache in float32, its logits are transformers' own.
         self.command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--device", "none"]
         self.command += ["--threads", "1", "--parallel", "4", "--ctx-size", "2048", "--cache-ram", "0", *flags]
@@ -43,6 +43,11 @@ class LlamaServer:
     def start(self):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(self.command, stdout=log, stderr=log)
+
+    def rendered(self, question):
+        """The prompt that it would give the model."""
+        body = {"messages": [{"role": "user", "content": question}]}
+        return httpx2.post(f"{self.url}/apply-template", json=body).json()["prompt"]
 
     def kill(self):
         self.process.kill()
@@ -63,18 +68,18 @@ class LlamaServer:
         self.kill()
 
 
-def write_gguf(name, path):
-    write_base(name, AutoTokenizer.from_pretrained(name), path, "F32")
+def write_gguf(name, path, precision="F32"):
+    write_base(name, AutoTokenizer.from_pretrained(name), path, precision)
     return path
 
 
 def printed(command, *flags):
     """The server that an export's command starts."""
-    program, *words = shlex.split(command.splitlines()[-1])
-    assert program == "llama-server" and words[0] == "--model"
+    first, *words = shlex.split(command.splitlines()[-1])
+    assert first == "llama-server" and words[0] == "--model"
     return LlamaServer(*words[1:], *flags)
 
 
 @cache
 def serves(kind):
-    return kind in subprocess.run([_program(), "--help"], capture_output=True, text=True).stdout
+    return kind in subprocess.run([program(), "--help"], capture_output=True, text=True).stdout

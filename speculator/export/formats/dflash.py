@@ -9,9 +9,9 @@ from pydantic import Field
 from speculator.drafters.dflash import DFlash, DFlashShape
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
+from speculator.engines.sglang import sglang_dtype
 from speculator.export.formats import common
 from speculator.export.formats.layers import SLIDING, layer_config, read_layers
-from speculator.export.serving import sglang_dtype
 from speculator.export.source import Count, Few, Fields, Source
 
 DSPARK_ARCHITECTURES = "Qwen3DSparkModel", "DSparkDraftModel"
@@ -55,7 +55,7 @@ def for_sglang(speculator: Speculator) -> common.Contents:
     rank = shape.previous_token_rank
     config = {
         **common.plain_config(speculator, DSPARK_ARCHITECTURES[0] if rank else ARCHITECTURES[0]),
-        "dtype": sglang_dtype(speculator),
+        "dtype": sglang_dtype(speculator.base_config),
         **layer_config(speculator),
         **_settings(shape),
         "num_target_layers": speculator.base_config.num_hidden_layers,

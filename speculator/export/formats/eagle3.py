@@ -6,9 +6,9 @@ from fms_fsdp.errors import UserError
 from speculator.drafters.eagle3 import Eagle3, Eagle3Shape, eagle3_layers
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
+from speculator.engines.sglang import sglang_dtype
 from speculator.export.formats import common
 from speculator.export.formats.layers import layer_config, read_layers
-from speculator.export.serving import sglang_dtype
 from speculator.export.source import Few, Fields, Source
 from speculator.settings.drafter import DEPTH
 
@@ -32,7 +32,7 @@ def for_sglang(speculator: Speculator) -> common.Contents:
     drafter, shape = speculator.drafter, speculator.drafter.shape
     config = {
         **common.plain_config(speculator, ARCHITECTURES[0]),
-        "dtype": sglang_dtype(speculator),
+        "dtype": sglang_dtype(speculator.base_config),
         **layer_config(speculator),
         **_settings(shape),  # vLLM reads these layers, and SGLang those below
         "eagle_config": {LAYER_IDS: [layer - 1 for layer in shape.taps], "use_aux_hidden_state": True},

@@ -24,12 +24,11 @@ from fms_fsdp.base.loading.pretrained import empty_model, explaining, load_confi
 from fms_fsdp.base.loading.quantized import method_of
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, check_replaceable, read_json, replacing_folder, write_json
-from speculator.drafters.model_card import write_model_card
 from speculator.drafters.mtp.checkpoint import StoredHead, find_head
 from speculator.drafters.mtp.head import stored_head
 from speculator.drafters.stored import INDEX, Speculator
+from speculator.export.card import write_card
 from speculator.export.formats.common import HEAD
-from speculator.export.serving import serving_command
 
 log = logging.getLogger(__name__)
 # What loaders read beside the weights, and the terms. Anything else in a model's folder may be private.
@@ -72,7 +71,7 @@ def write(speculator: Speculator, output: Path) -> None:
                 _rewrite(stored.path(shard), partial / shard, {k: x for k, x in changes.items() if places[k] == shard})
             else:
                 _link(stored.path(shard).resolve(), partial / shard)
-        write_model_card(speculator.describe(), partial, serving_command(speculator, "mtp", "."))
+        write_card(speculator, "mtp", partial)
     log.info("Changed %d tensors, in %d of %d shards.", len(changes), len(rewritten), len(shards))
     if any((output / shard).is_symlink() for shard in shards):
         log.info("The other shards are symbolic links into %s. To move the export, copy it with `cp -rL`.", source)

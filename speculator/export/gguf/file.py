@@ -1,10 +1,11 @@
 """A Llama-like model as llama.cpp's GGUF file, from transformers' config and tensor names, and back."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFReader, GGUFWriter, get_tensor_name_map, quants
+from gguf import GGML_QUANT_SIZES, MODEL_ARCH, GGMLQuantizationType, GGUFReader, GGUFWriter, get_tensor_name_map, quants
 from torch import Tensor
 
 from fms_fsdp.errors import UserError
@@ -54,8 +55,7 @@ def finish_file(writer: GGUFWriter, config: dict[str, Any], tensors: dict[str, T
             continue
         if writer.arch in ROTATE_NEIGHBOURS and name.endswith(ROTATED):
             tensor = tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
-        fits = tensor.ndim == 2 and (precision != "Q8_0" or tensor.shape[1] % 32 == 0)
-        kind = GGMLQuantizationType[precision if fits else "F32"]
+        kind = GGMLQuantizationType[precision if _fits(tensor.shape, precision) else "F32"]
         # The writer holds every tensor, so those of a base model in float16 must not be copied.
         values = tensor.detach().to("cpu", torch.float16 if kind.name == "F16" else torch.float32).contiguous()
         module, _, part = name.removeprefix("model.").rpartition(".")
@@ -64,6 +64,33 @@ def finish_file(writer: GGUFWriter, config: dict[str, Any], tensors: dict[str, T
     if rope["rope_type"] != "default":  # by how much the scaling slows each frequency
         plain, scaled = (rope_frequencies(width, rope["rope_theta"], scaling)[0] for scaling in (None, rope))
         writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
+    _close(writer)
+
+
+def bits_per_weight(reader: GGUFReader) -> float:
+    return 8 * sum(x.n_bytes for x in reader.tensors) / max(sum(x.n_elements for x in reader.tensors), 1)
+
+
+def requantize(reader: GGUFReader, path: Path, precision: str) -> None:
+    """A copy of any GGUF file, with its matrices in `precision`."""
+    writer = GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if field.data and not name.startswith(("GGUF.", "general.architecture", "general.file_type", "general.align")):
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    for tensor in reader.tensors:
+        values, kind = tensor.data, tensor.tensor_type
+        if kind.name in ("F16", "BF16", "Q8_0") and _fits(tensor.shape[::-1].tolist(), precision):
+            values, kind = quants.dequantize(values, kind), GGMLQuantizationType[precision]
+            values = quants.quantize(values, kind)
+        writer.add_tensor(tensor.name, values, raw_dtype=kind)
+    _close(writer)
+
+
+def _fits(shape: Sequence[int], precision: str) -> bool:
+    return len(shape) == 2 and shape[1] % GGML_QUANT_SIZES[GGMLQuantizationType[precision]][0] == 0
+
+
+def _close(writer: GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -18,12 +18,12 @@ from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.folders import check_replaceable, recorded_checksums, replacing_folder, write_json
 from fms_fsdp.mesh import World
 from speculator.drafters import family_of
-from speculator.drafters.model_card import write_model_card
 from speculator.drafters.stored import Speculator
+from speculator.export.card import write_card
 from speculator.export.formats import dflash, eagle3, llama
 from speculator.export.gguf.file import finish_file, new_file
 from speculator.export.gguf.vocabulary import add_tokenizer, copy_tokenizer, splitter
-from speculator.export.serving import BASE_GGUF, serving_command
+from speculator.export.serving import BASE_GGUF
 from speculator.export.source import GGUF_FILE
 
 log = logging.getLogger(__name__)
@@ -39,25 +39,30 @@ MOST_WEIGHTS = 10e9
 
 def write(speculator: Speculator, output: Path) -> None:
     check_replaceable(output, is_export)
+    speculator = _as_llama_cpp_runs_it(speculator)
+    with replacing_folder(output) as partial:
+        write_json(partial / "config.json", write_drafter(speculator, partial / GGUF_FILE))
+        tokenizer = None if ModelFiles.named(speculator.base_name).gguf_file else speculator.tokenizer()
+        if tokenizer and can_convert(speculator.base_config, tokenizer):
+            write_base(speculator.base_name, tokenizer, partial / BASE_GGUF)
+        write_card(speculator, "gguf", partial)
+
+
+def write_drafter(speculator: Speculator, path: Path) -> dict[str, Any]:
+    """Returns its config."""
+    speculator = _as_llama_cpp_runs_it(speculator)
     family, base = family_of(speculator.drafter), ModelFiles.named(speculator.base_name)
-    tokenizer = None if base.gguf_file else speculator.tokenizer()
-    if family == "eagle3" and (speculator.drafter.shape.fc_norm or speculator.drafter.shape.norm_output):
-        speculator = _without_own_norms(speculator)
     config, tensors = CONTENTS[family](speculator)
     layers = config.get("transformer_layer_config", config)
     tensors.pop("t2d", None)
-    with replacing_folder(output) as partial:
-        writer = new_file(partial / GGUF_FILE, layers["model_type"] if family == "llama" else family, layers)
-        if base.gguf_file:
-            copy_tokenizer(writer, base.folder() / base.gguf_file)
-        else:
-            add_tokenizer(writer, tokenizer, speculator.base_config)
-        _add_settings(writer, family, speculator.drafter.shape)
-        finish_file(writer, layers, tensors, PRECISION)
-        if not base.gguf_file and can_convert(speculator.base_config, tokenizer):
-            write_base(speculator.base_name, tokenizer, partial / BASE_GGUF)
-        write_json(partial / "config.json", config)
-        write_model_card(speculator.describe(), partial, serving_command(speculator, "gguf", "."))
+    writer = new_file(path, layers["model_type"] if family == "llama" else family, layers)
+    if base.gguf_file:
+        copy_tokenizer(writer, base.folder() / base.gguf_file)
+    else:
+        add_tokenizer(writer, speculator.tokenizer(), speculator.base_config)
+    _add_settings(writer, family, speculator.drafter.shape)
+    finish_file(writer, layers, tensors, PRECISION)
+    return config
 
 
 def is_export(folder: Path) -> bool:
@@ -89,12 +94,14 @@ def write_base(name: str, tokenizer: Any, path: Path, precision: str = "F16") ->
     finish_file(writer, config, dict(model.named_parameters()), precision)
 
 
-def _without_own_norms(speculator: Speculator) -> Speculator:
+def _as_llama_cpp_runs_it(speculator: Speculator) -> Speculator:
+    drafter: Any = speculator.drafter
+    if family_of(drafter) != "eagle3" or not (drafter.shape.fc_norm or drafter.shape.norm_output):
+        return speculator
     log.warning(
         "llama.cpp's EAGLE-3 has neither fc_norm nor norm_output, so the base model is run to fold them into the "
         "weights. That loses a little acceptance: evaluate the export, or train with --engine=llama.cpp."
     )
-    drafter: Any = speculator.drafter
     options = BaseOptions(speculator.base_name, trust_remote_code=speculator.trust_remote_code)
     base = load_base(replace(options, tokenizer_path=speculator.tokenizer_path), World())
     turn = Turn(Prompt.from_text(SAMPLE_PROMPT).tokens(base.tokenizer), SAMPLE_TOKENS)

@@ -4,12 +4,14 @@ import logging
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
+from fms_fsdp.base.loading.adapters import MERGE_IT
+from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.pretrained import load_config
 from fms_fsdp.errors import UserError
 from speculator.drafters import FAMILIES
 from speculator.drafters.draft_vocabulary import weight_sizes
 from speculator.drafters.interface import Drafter
-from speculator.export.engines import check_family, check_servable, families_served
+from speculator.engines.support import check_family, check_servable, families_served
 from speculator.export.formats.mtp import check_mergeable
 from speculator.settings.drafter import DrafterSettings
 from speculator.settings.train import TrainConfig
@@ -102,6 +104,8 @@ def _fitted(config: Config, engine: str, model_config: Any) -> Config:
         if config.fc_norm:
             raise UserError("llama.cpp's EAGLE-3 has no fc_norm. Leave out --fc_norm.")
         config = replace(config, fc_norm=False)
+    if engine == "sglang" and config.family == "llama" and ModelFiles.named(config.base_name()).adapted_model():
+        raise UserError(f"SGLang serves no llama drafter beside an adapter. {MERGE_IT}")
     check_family(engine, config.family, model_config)
     FAMILIES[config.family].check_model(config.base_name(), model_config)
     if config.family == "mtp":
