@@ -1,7 +1,8 @@
 """Exports in real engines, started with the printed command. Their own counters must agree with `evaluate`.
 
 conda-forge's llama.cpp serves only the small Llama. For the rest, set LLAMA_CPP_BIN to the folder of a newer
-llama-server, and VLLM to the `vllm` program of an environment that also has this package. DSpark needs a vLLM with Triton.
+llama-server, and VLLM to the `vllm` program of an environment that also has this package.
+DSpark needs a vLLM with Triton.
 """
 
 import json
@@ -18,6 +19,7 @@ from serving import flags, save_ascii_model
 from transformers import AutoModelForCausalLM
 
 from speculator.cli import main
+from speculator.engines.support import ENGINES
 
 DRAFTERS = {
     "llama": {"drafter": "llama"},
@@ -27,6 +29,7 @@ DRAFTERS = {
     "dspark": {"drafter": "dflash", "previous_token_rank": 32},
     "mlp": {"drafter": "mlp"},
 }
+SERVED = [(x, name) for x in ("llama.cpp", "vllm") for name in DRAFTERS if DRAFTERS[name]["drafter"] in ENGINES[x]]
 RUN = {"num_steps": 60, "stage2_start_step": 60, "corpus_tokens": 3000, "speculator_width": None, "recipe": "tuned"}
 RUN |= {"checkpoint_interval": 60, "report_interval": 60, "draft_vocab_size": 96, "learning_rate": 1e-2}
 
@@ -58,8 +61,7 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("variant", DRAFTERS)
-@pytest.mark.parametrize("engine", ["llama.cpp", "vllm"])
+@pytest.mark.parametrize(("engine", "variant"), SERVED)
 def test_the_engine_accepts_what_evaluate_says(engine, variant, model, train, tmp_path, capsys):
     if engine == "vllm" and not os.environ.get("VLLM"):
         pytest.skip("VLLM is not set.")
