@@ -6,20 +6,25 @@ import logging
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from fms_fsdp.base.trace import FINAL
+from fms_fsdp.data.stream.shards import DamagedFile, Shard, read_shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, checksum, keep_if_changed, read_json, replace_text, write_json
 from fms_fsdp.metrics import read_metrics
-from fms_fsdp.options import parse, read_values, to_yaml
+from fms_fsdp.options import LARGEST_FILE, parse, read_values, to_yaml
 from speculator.settings.train import TrainConfig
-from speculator.storage.run_folder import RunFolder
+from speculator.storage.run_folder import RunFolder, shard_path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ASKED = "the settings as they were asked"  # a key of the facts
+# Running text is read in rows at least this long for storing, so that most documents keep their context.
+RECORDED_LENGTH = 512
 log = logging.getLogger(__name__)
 
 
@@ -38,6 +43,53 @@ class Extension:
     replaced: dict[str, Any]  # the counts that it had finished with, of those that the extension chose anew
 
 
+@dataclass
+class Lot:
+    """How a shard was made, so that it can be made again."""
+
+    first: int  # of its rows
+    rows: int
+    tokens: int
+    is_cut: bool = False  # its rows were ended where they stood, when they had these tokens
+    is_trimmed: bool = False  # its last rows were not needed
+
+    @property
+    def stop(self) -> int:
+        return self.first + self.rows
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.is_cut or self.is_trimmed)
+
+
+@dataclass
+class Round:
+    """The shards that stage 1 trains on from a step on."""
+
+    step: int
+    row: int
+    layers: list[int]  # whose states are kept
+    shards: list[Lot] = field(default_factory=list)
+    tokens: int = 0
+    targets: int = 0
+    seconds: float = 0.0  # that making them took
+    steps: int = 0  # that it is meant for; none while it is being filled
+
+    def add(self, shards: list[Lot], targets: int, seconds: float) -> None:
+        self.shards += shards
+        self.tokens += sum(lot.tokens for lot in shards)
+        self.targets, self.seconds = self.targets + targets, self.seconds + seconds
+
+
+@dataclass
+class Pace:
+    """Where the stages end, as the clock had it from a step on."""
+
+    step: int
+    stage2_start_step: int
+    num_steps: int
+
+
 @pydantic.dataclasses.dataclass(config=pydantic.ConfigDict(extra="forbid"))
 class PlanRecord:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
@@ -49,6 +101,9 @@ class PlanRecord:
     trained: Position | None = None  # of the weights in speculator/
     extensions: list[Extension] = field(default_factory=list)
     config_checksum: str | None = None  # of config.yaml as we last wrote it
+    rounds: list[Round] = field(default_factory=list)
+    paces: list[Pace] = field(default_factory=list)  # of the run, or of its latest extension
+    clocked_step: int = 0  # up to here the clock has decided and been charged, and a resume only repeats
 
     @property
     def finished(self) -> bool:
@@ -87,9 +142,50 @@ def _read(path: Path, folder: RunFolder) -> PlanRecord | None:
         return _upgraded(stored, folder)
     if recorded != _checksum(stored):
         return None
-    check_version(stored, FORMAT_VERSION, path)
-    del stored["format_version"]
-    return PlanRecord(**stored)
+    if stored.get("format_version") != 2:
+        check_version(stored, FORMAT_VERSION, path)
+    version = stored.pop("format_version")
+    return PlanRecord(**stored) if version == FORMAT_VERSION else _with_one_round(PlanRecord(**stored), folder)
+
+
+def _with_one_round(record: PlanRecord, folder: RunFolder) -> PlanRecord:
+    """Up to version 2 a run had all its shards at once, and no record of them."""
+    place = folder.traces if shard_path(folder.traces, 0).exists() else folder.corpus
+    start = record.extensions[-1].start if record.extensions else Position()
+    only = Round(start.step, 0, [], steps=2**31 if record.settings else 0)
+    length = max(record.settings.get("seq_length", 0), RECORDED_LENGTH)
+    for path in takewhile(Path.exists, (shard_path(place, number) for number in count())):
+        lot = Lot(only.shards[-1].stop if only.shards else 0, 1, length)  # if it is damaged
+        targets = 0
+        with suppress(DamagedFile):
+            documents = list(read_shard(path))
+            lot.tokens = sum(len(document["tokens"]) for document in documents)
+            lot.rows = max(len(documents) if place == folder.corpus else round(lot.tokens / length), 1)
+            targets = sum(int(document["mask"].sum()) for document in documents)
+            only.layers = only.layers or [FINAL] * bool(Shard(path).columns)
+        only.add([lot], targets, 0)
+    record.rounds = [only] if only.shards else []
+    return record
+
+
+def course_as_text(record: PlanRecord) -> str | None:
+    """For config.yaml. An extended run is repeated as one run, and a very long course is left to the clock."""
+    text = json.dumps({"rounds": [*map(asdict, record.rounds)], "paces": [*map(asdict, record.paces)]})
+    return text if record.paces and not record.extensions and len(text) < LARGEST_FILE / 2 else None
+
+
+def follow_course(record: PlanRecord, text: str, config: TrainConfig) -> None:
+    """Unless the counts that it came to have been changed."""
+    try:
+        course = PlanRecord(**json.loads(text))
+        made, last = sum(each.tokens for each in course.rounds), course.paces[-1]
+    except (ValueError, TypeError, IndexError):
+        raise UserError("--course is not as a run wrote it. Remove that line from the config.") from None
+    stored = config.replay_tokens if config.data_path else config.corpus_tokens
+    if (last.stage2_start_step, last.num_steps, made) == (config.stage2_start_step, config.num_steps, stored or 0):
+        record.rounds, record.paces = course.rounds, course.paces
+    else:
+        log.warning("--course has no effect, since the counts of steps or tokens are not those that it came to.")
 
 
 def _restored(folder: RunFolder, quiet: bool) -> PlanRecord:
@@ -146,7 +242,7 @@ def _with_progress(record: PlanRecord, folder: RunFolder) -> PlanRecord:
         if step < record.settings["num_steps"]:  # the run was lengthened, and its speculator is of some earlier step
             step, last = 0, {}
         record.trained = Position(step, step * record.settings["global_batch_size"], last.get("tokens_seen", 0))
-    return record
+    return _with_one_round(record, folder)
 
 
 def saved_settings(folder: RunFolder) -> dict[str, Any]:

@@ -14,6 +14,10 @@ from speculator.settings.train import TrainConfig
 log = logging.getLogger(__name__)
 
 
+def shard_path(folder: Path, number: int) -> Path:
+    return folder / f"shard_{number:06d}.arrow"
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
