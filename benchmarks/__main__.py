@@ -27,12 +27,13 @@ from benchmarks.race import race
 from benchmarks.setting import RANDOM, Setting
 from benchmarks.steps import stages, step
 from benchmarks.training import training
+from benchmarks.widths import widths
 from fms_fsdp.backends.devices import fast_dtype, pick_device
 from fms_fsdp.terminal import take_terminal
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 
 QUICK_PARTS = corpus, step, stages, verification, plain_decoding, drafting
-OTHER_PARTS = prefill, general_path, decoding, stream, prepare, checkpoint, memory, training, race
+OTHER_PARTS = widths, prefill, general_path, decoding, stream, prepare, checkpoint, memory, training, race
 PARTS = {part.__name__: part for part in QUICK_PARTS + OTHER_PARTS}
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": RANDOM}
 

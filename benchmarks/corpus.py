@@ -60,6 +60,6 @@ def _requests(setting: Setting, count: int) -> list[Request]:
     length = setting.config().answer_length
     if setting.tokenizer:
         prompts = CorpusPrompts(setting.base, length, 0)
-        return [prompts.request(0, row) for row in range(count)]
+        return [prompts.request(row) for row in range(count)]
     tokens = np.random.default_rng(0).integers(setting.base.config.vocab_size, size=(count, 64)).tolist()
     return [Request([Turn(prompt, length)], [row]) for row, prompt in enumerate(tokens)]

@@ -18,7 +18,7 @@ from fms_fsdp.data.stream.rows import DummyStream
 from speculator.drafters.mlp import MLP
 from speculator.settings.train import TrainConfig
 from speculator.training.plan.drafter_flags import new_shape
-from speculator.training.reporting import flops_per_target
+from speculator.training.plan.forecast import flops_per_target
 from speculator.training.traces.runner import LocalRunner
 from speculator.training.traces.sources import Generating, Part, Passes, Reading, TraceSource, step_parts
 from speculator.training.trainer import Trainer

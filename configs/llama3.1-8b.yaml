@@ -11,6 +11,7 @@ drafter: eagle3
 n_speculator_heads: 5
 draft_vocab_size: 32000
 
+recipe: tuned
 seq_length: 2048
 batch_size: 4
 global_batch_size: 64

@@ -31,6 +31,7 @@ def take_terminal(*packages: str) -> None:
     """Show these packages' messages, from the first rank only. Call this before importing the libraries."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # we explain a download that fails
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, on which a CPU reads a large cache sooner
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -49,18 +50,22 @@ class Progress(AbstractContextManager):
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit, self.first = title, total, unit, done
         self.start = self.last_line = time.monotonic()
-        shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self.shown = done
+        shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO) and total > 0
         self.bar = tqdm(desc=title, total=total, initial=done, unit=f" {unit}", dynamic_ncols=True, disable=not shown)
 
-    def show(self, done: int, note: str = "") -> None:
+    def show(self, done: int, note: str = "", total: int | None = None) -> None:
+        """The `total` may change on the way."""
+        if total is not None:
+            self.total = self.bar.total = total
         done, moment = min(done, self.total), time.monotonic()
         if not self.bar.disable:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update(done - self.bar.n)
-        elif done > self.first and (moment - self.last_line >= LINE_SECONDS or done == self.total):
+        elif done > self.first and (moment - self.last_line >= LINE_SECONDS or done == self.total > self.shown):
             left = tqdm.format_interval((moment - self.start) * (self.total - done) / (done - self.first))
             log.info("%s: %s of %s %s, %s left. %s", self.title, f"{done:,}", f"{self.total:,}", self.unit, left, note)
-            self.last_line = moment
+            self.last_line, self.shown = moment, done
 
     def __exit__(self, *error: object) -> None:
         self.bar.close()

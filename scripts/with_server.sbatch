@@ -7,7 +7,7 @@
 # Submit it with the Python environment active, and `vllm` on the PATH. By default a vLLM that extracts hidden states
 # takes half of the GPUs, and the trainer has one rank on each of the others. These variables change that:
 #
-#   SERVER_GPUS     How many GPUs the server takes.
+#   SERVER_GPUS     How many GPUs the server takes, or fewer if the model's heads do not divide by that.
 #   SERVER_FLAGS    More flags for the server, such as --max-model-len 8192.
 #   SERVE           Another server's command, without --host and --port.
 #   RANKS_PER_NODE  The trainer's ranks.
@@ -32,13 +32,14 @@ states=$(mktemp -d /dev/shm/speculator-states.XXXXXX) || exit
 trap '[[ $server ]] && kill -- "-$server"; rm -rf "$states"' EXIT
 server=
 if [[ ! $SERVE ]]; then
-    SERVE=$(python -m speculator vllm "$@" --hidden_states_path="$states") || exit
-    SERVE+=" --tensor-parallel-size $server_gpus"
+    SERVE=$(python -m speculator vllm "$@" --hidden_states_path="$states" --server_gpus=$((server_gpus ? server_gpus : 1))) || exit
+    server_gpus=${SERVE##* }
 fi
 
 # In a process group of its own, so that all of it ends with the job. If it dies, the trainer waits for its restart.
+# vLLM refuses to extract hidden states under the allocator's expandable_segments.
 CUDA_VISIBLE_DEVICES=$(devices "${gpus[@]:0:server_gpus}") \
-    setsid bash -c "for start in 1 2 3; do $SERVE $SERVER_FLAGS --host 127.0.0.1 --port $port; done" &
+    env -u PYTORCH_CUDA_ALLOC_CONF -u PYTORCH_ALLOC_CONF setsid bash -c "for start in 1 2 3; do $SERVE $SERVER_FLAGS --host 127.0.0.1 --port $port; done" &
 server=$!
 until curl --silent --fail --output /dev/null "http://127.0.0.1:$port/health"; do
     if ! kill -0 "$server" 2> /dev/null; then

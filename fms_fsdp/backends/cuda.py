@@ -10,12 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fms_fsdp.arithmetic import round_up
 from fms_fsdp.backends.fast_paths import agrees
 from fms_fsdp.backends.graphs import Graphs, Replay, States
 from fms_fsdp.backends.plain import Linear, Plain
 
 # With fewer rows than this, a forward pass takes the time to read the weights, and dropping more gains nothing.
 FEWEST_ROWS = 64
+# A pool is read in so many sizes at most, which differ by so many slots at least.
+POOL_SIZES, POOL_STEP = 8, 2**15
 
 
 class Cuda(Plain):
@@ -30,6 +33,8 @@ class Cuda(Plain):
     runtime_bytes = 1.5e9  # the context, and the collectives' buffers
     held_states_bytes = 8e9
 
+    matmul_share, flops_per_byte = 0.44, 200.0
+
     matmul_rows = 4096
     elementwise_block = 2**31
     loss_copies = 6
@@ -40,9 +45,9 @@ class Cuda(Plain):
 
     prefill_tokens = 4096
     prefix_cache_bytes = 4e9
-    generation_bytes = 32e9  # enough for 256 rows of an 8B model
-    captured_rows = 2**31
-    decoding_pass_tokens = 256
+    generation_bytes = 32e9
+    most_rows = 512
+    page_slots = 128
     finish_interval = 16
     lockstep_interval = 8
     cache_bucket = 256
@@ -68,10 +73,18 @@ class Cuda(Plain):
             return _bmm_attention(query, key.to(query.dtype), value.to(query.dtype), mask, scale)
         return super().attention(query, key, value, mask, scale)
 
-    def shrunk_batch(self, rows: int, living: int, is_captured: bool) -> int:
-        while rows // 2 >= max(living, FEWEST_ROWS):
-            rows //= 2
-        return rows
+    def product(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.bmm(first, second, torch.float32)
+
+    def pool_bucket(self, slots: int) -> int:
+        return max(slots // POOL_SIZES, POOL_STEP)
+
+    def captures_experts(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Only Hopper and Blackwell have a grouped matmul that needs no host sync."""
+        return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+    def batch_rows(self, living: int, is_captured: bool) -> int:
+        return round_up(living, FEWEST_ROWS)
 
     def capture(self, name: str) -> Graphs:
         return CudaGraphs(name)

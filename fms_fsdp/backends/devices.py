@@ -36,6 +36,10 @@ def usable_memory(device: torch.device, ranks_per_node: int = 1) -> float:
     """The bytes that this rank holds or could still take."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return host_memory(ranks_per_node)
+
+
+def host_memory(ranks_per_node: int = 1) -> float:
     return min(psutil.virtual_memory().total, *_job_limits()) / ranks_per_node
 
 

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,16 @@ from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.backends.graphs import Graphs
 
 Linear = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Pages:
+    """Which pages of a KV cache's pool each row of a batch holds."""
+
+    slots: int  # in a page
+    table: Tensor  # [rows, pages of a row]
+    places: Tensor  # [pages]: each one's place in the flattened table, or -1 if no row holds it
+    used: int = 0  # no row holds a page from this one on
 
 
 class Plain:
@@ -30,6 +41,9 @@ class Plain:
     runtime_bytes = 0.6e9
     # Hidden states that wait for a later pass may take this much.
     held_states_bytes = 2e9
+
+    # For forecasts: a step's share of a large matmul's speed, and its arithmetic while decoding reads a byte.
+    matmul_share, flops_per_byte = 0.6, 4.0
 
     # A matmul needs so many rows to run at full speed.
     matmul_rows = 1024
@@ -51,11 +65,11 @@ class Plain:
     # Shared prefixes are kept up to this size, beside those of the text at hand.
     prefix_cache_bytes = 1e9
     # A batch of generation may take this much.
-    generation_bytes = 2e9
-    # A captured pass is as quick for each row on so many as on more, and a smaller batch is full for longer.
-    captured_rows = 64
-    # A decoding pass takes about as long as the prefill of so many tokens.
-    decoding_pass_tokens = 8
+    generation_bytes = 6e9
+    # A decoding pass is as quick for each row on so many as on more, and a smaller batch is full for longer.
+    most_rows = 64
+    # Slots in a page of a batch's KV cache.
+    page_slots = 32
     # Generation looks for finished rows, and sharded ranks agree to go on, after so many passes. Each is a host sync.
     finish_interval = 1
     lockstep_interval = 1
@@ -111,10 +125,44 @@ class Plain:
         output = F.scaled_dot_product_attention(query, key.to(query.dtype), value.to(query.dtype), mask, **options)
         return output.transpose(1, 2).contiguous()
 
+    def paged_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, pages: Pages
+    ) -> Tensor:
+        """For one token in each row, on a pool that is [pages, heads, slots, width]. The mask is in a row's positions.
+
+        Every page meets the query of the row that holds it, and one softmax then spans a row's pages. So the shapes
+        depend on no row's length.
+        """
+        rows, heads, _, width = query.shape
+        key, value, places = (x[: pages.used] for x in (key.to(query.dtype), value.to(query.dtype), pages.places))
+        owners = places // pages.table.shape[1] % rows
+        mask = F.pad(mask.reshape(-1, pages.slots), (0, 0, 0, 1), value=torch.finfo(mask.dtype).min)[places, None]
+        stacked = query[owners].reshape(len(key) * key.shape[1], -1, width)  # heads that share a key, as more queries
+        scores = torch.add(mask, self.product(stacked, key.flatten(0, 1).mT).view(len(key), heads, -1), alpha=scale)
+        by_row, index = scores.new_zeros(rows, heads), owners[:, None].expand(-1, heads)
+        peaks = by_row.scatter_reduce(0, index, scores.amax(-1), "amax", include_self=False)
+        weights = (scores - peaks[owners, :, None]).exp()
+        weights = weights / by_row.index_add(0, owners, weights.sum(-1))[owners, :, None]
+        parts = (weights.to(value.dtype).view(*stacked.shape[:2], -1) @ value.flatten(0, 1)).view(len(key), heads, -1)
+        output = scores.new_zeros(rows, *parts.shape[1:]).index_add_(0, owners, parts.float())
+        return output.to(query.dtype)[:, None]
+
+    def product(self, first: Tensor, second: Tensor) -> Tensor:
+        """Of two batches of matrices, in float32."""
+        return first.float() @ second.float()
+
+    def pool_bucket(self, slots: int) -> int:
+        """Of a pool of so many slots, `paged_attention` reads a multiple of this many."""
+        return 1
+
+    def captures_experts(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether a captured pass through a mixture of experts costs no more than an eager one."""
+        return True
+
     def capture(self, name: str) -> Graphs | None:
         """What replays forward passes with no Python in between, if anything. `name` begins its warnings."""
         return None
 
-    def shrunk_batch(self, rows: int, living: int, is_captured: bool) -> int:
-        """How many of a batch's rows to go on with. Each size is captured anew, so some finished rows stay."""
-        return min(rows, round_up(living, 16)) if is_captured else living
+    def batch_rows(self, living: int, is_captured: bool) -> int:
+        """Each size of batch is captured anew, so it has some idle rows."""
+        return round_up(living, 8) if is_captured else living

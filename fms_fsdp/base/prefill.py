@@ -22,7 +22,7 @@ from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace, document_ends, posi
 
 
 @dataclass(frozen=True)
-class _Prefix:
+class Prefix:
     """Without the shorter prefixes that it continues."""
 
     saved: Any  # by the cache
@@ -31,7 +31,7 @@ class _Prefix:
 
 
 # Of each model, the least recently used first.
-_KEPT: WeakKeyDictionary[BaseModel, OrderedDict[Any, _Prefix]] = WeakKeyDictionary()
+_KEPT: WeakKeyDictionary[BaseModel, OrderedDict[Any, Prefix]] = WeakKeyDictionary()
 
 
 def prefill(base: BaseModel, cache: KVCache, tokens: Tensor, documents: Tensor, layers: Iterable[int]) -> States:
@@ -48,15 +48,13 @@ def prefill(base: BaseModel, cache: KVCache, tokens: Tensor, documents: Tensor, 
     return {layer: torch.cat([part[layer][0] for part in parts]) for layer in parts[0]}
 
 
-def load_prefixes(
-    base: BaseModel, cache: KVCache, tokens: Tensor, cuts: Sequence[int], layers: Iterable[int]
-) -> list[States]:
-    """Put the prefixes of `tokens` that end at `cuts` into an empty cache, and give the states of each.
+def shared_prefixes(base: BaseModel, tokens: Tensor, cuts: Sequence[int], layers: Iterable[int]) -> list[Prefix]:
+    """Those of `tokens` that end at `cuts`.
 
     Each is computed on its own, so the numbers are the same whether it was kept or not.
     """
     kept, layers = _KEPT.setdefault(base, OrderedDict()), frozenset({FINAL, *layers})
-    path: dict[Any, _Prefix] = {}
+    path: dict[Any, Prefix] = {}
     for start, stop in pairwise([0, *cuts]):
         key = tokens[:stop].numpy().tobytes(), tuple(cut for cut in cuts if cut < stop), layers
         if key not in kept:
@@ -66,14 +64,13 @@ def load_prefixes(
             states = prefill(base, own, tokens[start:stop], torch.zeros_like(tokens[start:stop]), layers)
             saved_tokens = stop - start if base.fast_path else stop
             nbytes = base.footprint.cache(1, saved_tokens) + base.footprint.states(stop - start, len(layers))
-            kept[key] = _Prefix(own.saved(start), states, nbytes)
+            kept[key] = Prefix(own.saved(start), states, nbytes)
         path[key] = kept[key]
-        cache.restore(kept[key].saved)
     for key in reversed(path):
         kept.move_to_end(key)
     while len(kept) > len(path) and sum(x.nbytes for x in kept.values()) > base.backend.prefix_cache_bytes:
         kept.popitem(last=False)
-    return [prefix.states for prefix in path.values()]
+    return [*path.values()]
 
 
 @torch.no_grad()
@@ -110,8 +107,9 @@ def _read_spans(base: BaseModel, text: Trace, layers: set[int]) -> Iterator[tupl
                 continue
             cuts = spans[0].cuts
             cache = base.new_cache(max(cuts, default=0) + len(slots))
-            for prefix, states in zip(prefixes, load_prefixes(base, cache, tokens[spans[0].slots], cuts, layers)):
-                yield torch.arange(prefix.start, prefix.stop), states
+            for own, prefix in zip(prefixes, shared_prefixes(base, tokens[spans[0].slots], cuts, layers)):
+                cache.restore(prefix.saved)
+                yield torch.arange(own.start, own.stop), prefix.states
             yield slots, prefill(base, cache, tokens[slots], documents, layers)
 
 

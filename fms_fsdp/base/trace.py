@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fms_fsdp.backends.devices import upload
@@ -91,6 +92,20 @@ class Trace:
         tokens, mask = self.tokens.flatten()[None, slots], self.mask.flatten()[None, slots]
         states = {k: x.flatten(0, 1)[upload(slots, x.device)][None] for k, x in self.states.items()}
         return Trace(tokens, torch.zeros_like(tokens), mask, states)
+
+    @classmethod
+    def padded(cls, texts: list["Trace"]) -> "Trace":
+        """A row for each of these traces of one document, with its padding as document 1."""
+        lengths = torch.tensor([text.tokens.shape[1] for text in texts], dtype=torch.long)
+        documents = (torch.arange(int(F.pad(lengths, (0, 1)).max())) >= lengths[:, None]).long()
+        trace = cls(torch.zeros_like(documents), documents, documents < 0, {})
+        for layer, like in texts[0].states.items() if texts else ():
+            trace.states[layer] = like.new_zeros(*documents.shape, like.shape[2])
+        for row, (text, length) in enumerate(zip(texts, lengths.tolist())):
+            trace.tokens[row, :length], trace.mask[row, :length] = text.tokens[0], text.mask[0]
+            for layer, states in trace.states.items():
+                states[row, :length] = text.states[layer][0]
+        return trace
 
     @classmethod
     def joined(cls, traces: list["Trace"], dim: int = 0) -> "Trace":

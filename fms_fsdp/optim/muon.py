@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from fms_fsdp.backends import backend_of
 from fms_fsdp.optim.weights import laid_like, whole
 
 MOMENTUM = 0.9
@@ -18,8 +20,6 @@ QUINTICS = (8.287, -23.596, 17.300), (4.107, -2.948, 0.545), (3.949, -2.909, 0.5
 SAFETY = 1.01
 # The update's root mean square, as a share of the learning rate. It lets one rate serve AdamW too.
 UPDATE_SIZE = 0.4
-# Where whole matrices would take too long, each block of so many rows is orthogonalised apart.
-BLOCK_ROWS = 256
 
 
 def suits_muon(parameter: Tensor) -> bool:
@@ -45,33 +45,48 @@ def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tens
     wide = matrices.mT if tall else matrices
     x = (wide / (wide.norm(dim=(-2, -1), keepdim=True) + 1e-20)).to(dtype).reshape(-1, *wide.shape[-2:])
     for a, b, c in QUINTICS:
-        x = x / SAFETY
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        factor = torch.baddbmm(gram, gram, gram, beta=b / SAFETY**3, alpha=c / SAFETY**5)
+        x = torch.baddbmm(x, factor, x, beta=a / SAFETY)
     x = x.view(wide.shape)
     return (x.mT if tall else x).to(matrices.dtype)
 
 
-def in_blocks(matrix: Tensor) -> Tensor:
-    """Its rows in equal blocks of up to BLOCK_ROWS, where that makes the iteration cheaper."""
-    rows = next(count for count in range(BLOCK_ROWS, 0, -1) if len(matrix) % count == 0)
-    return matrix.unflatten(0, (-1, rows)) if min(matrix.shape) > BLOCK_ROWS and 2 * rows >= BLOCK_ROWS else matrix
+def block_rows(matrix: Tensor, most: int | None) -> int:
+    """Equal blocks of up to `most` rows, where that makes the iteration cheaper. Otherwise the matrix is one block."""
+    if not most or min(matrix.shape) <= most:
+        return len(matrix)
+    rows = next(count for count in range(most, 0, -1) if len(matrix) % count == 0)
+    return rows if 2 * rows >= most else len(matrix)
+
+
+def flops_per_weight(matrix: Tensor, most_rows: int | None) -> float:
+    short, long = sorted([block_rows(matrix, most_rows), matrix.shape[1]])
+    return len(QUINTICS) * short * (4 + 2 * short / long)
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype, blocks: bool) -> None:
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype, rows: int | None) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
         self.dtype = dtype  # of the iteration
-        self.blocks = blocks
+        self.rows = rows  # the most in a block
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         for parameter in group["params"]:
-            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
-            momentum.lerp_(parameter.grad, 1 - MOMENTUM)
-            direction = whole(parameter.grad.lerp(momentum, MOMENTUM))
-            blocks = in_blocks(direction) if self.blocks else direction
-            update = laid_like(parameter, orthogonalised(blocks, self.dtype).reshape(direction.shape))
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.add_(update, alpha=-group["lr"] * UPDATE_SIZE * max(blocks.shape[-2:]) ** 0.5)
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+            rows, tensors = (
+                block_rows(parameter, self.rows),
+                (parameter, parameter.grad, self.state[parameter]["momentum"]),
+            )
+            size = group["lr"] * UPDATE_SIZE * max(rows, parameter.shape[1]) ** 0.5
+            # A few blocks at a time, which then stay in a CPU's cache through all of this.
+            at_once = rows * max(backend_of(parameter.device).elementwise_block // (rows * parameter.shape[1]), 1)
+            is_split = at_once < len(parameter) and not isinstance(parameter, DTensor)
+            for weight, gradient, momentum in zip(*(x.split(at_once) if is_split else [x] for x in tensors)):
+                direction = whole(gradient.lerp(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM))
+                update = orthogonalised(direction.unflatten(0, (-1, rows)), self.dtype).flatten(0, 1)
+                update = laid_like(weight, update) if isinstance(weight, DTensor) else update
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-size)

@@ -16,7 +16,7 @@ class ReplicaOptions:
         section="Optimizer",
         fms_fsdp="adamw",
     )
-    muon_blocks: bool = option(None, "Muon orthogonalises 256 rows at a time. Unset: in float32 on a CPU.")
+    muon_blocks: bool = option(None, "Muon orthogonalises a matrix in blocks, sized for the step. Unset: yes.")
     learning_rate: float = curing(None, "Peak learning rate. Unset: the drafter family's.", above=0, fms_fsdp=3e-4)
     grad_clip_thresh: float = option(1.0, "Largest gradient norm.", above=0)
     mixed_precision: bool = option(True, "Compute in bfloat16 where the device is fast at it. Weights stay float32.")

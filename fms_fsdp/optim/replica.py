@@ -26,8 +26,8 @@ def compute_dtype(options: ReplicaOptions, device: torch.device) -> torch.dtype:
 class Replica:
     """`module` returns a loss and its statistics. Every rank must give it the same starting weights."""
 
-    def __init__(self, module: nn.Module, options: ReplicaOptions, world: World) -> None:
-        self.module, self.options, self.world = module.to(world.device), options, world
+    def __init__(self, module: nn.Module, options: ReplicaOptions, world: World, muon_rows: int | None = None) -> None:
+        self.module, self.options, self.world, self.muon_rows = module.to(world.device), options, world, muon_rows
         self.dtype = compute_dtype(options, world.device)
         if options.param_dtype == "tf32":
             torch.set_float32_matmul_precision("high")
@@ -41,7 +41,7 @@ class Replica:
         others = [p for name, p in self.module.named_parameters() if name not in for_muon]
         self.optimizers: list[torch.optim.Optimizer] = []
         if matrices:
-            self.optimizers.append(Muon(matrices, WEIGHT_DECAY, self.dtype, self.options.muon_blocks))
+            self.optimizers.append(Muon(matrices, WEIGHT_DECAY, self.dtype, self.muon_rows))
         if others:
             self.optimizers.append(torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True))
 

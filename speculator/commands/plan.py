@@ -3,7 +3,7 @@
 import torch
 
 from fms_fsdp.backends import backend_of
-from fms_fsdp.backends.devices import usable_memory
+from fms_fsdp.backends.devices import host_memory, usable_memory
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
@@ -11,13 +11,17 @@ from speculator.commands.in_engine import forecast_for, tuning_of
 from speculator.commands.opening import check_base, open_tokenizer
 from speculator.evaluation.engine_sections import forecast_section
 from speculator.settings.commands import PlanConfig
+from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import for_engine
 from speculator.training.plan.estimate import Estimate
+from speculator.training.plan.forecast import H200, Forecast, Rates
 from speculator.training.plan.memory_check import shortage
 from speculator.training.plan.recipes import with_defaults
+from speculator.training.plan.rehearsal import Account, Rehearsal
+from speculator.training.plan.room import Room, free_disk
 
 # Of the GPUs that are planned for from a machine with none.
-GPUS_PER_NODE, GPU_BYTES = 8, 80e9
+GPUS_PER_NODE, GPU_BYTES, HOST_BYTES, DISK_BYTES = 8, 80e9, 128e9, 1e12
 
 
 def plan(config: PlanConfig) -> None:
@@ -29,6 +33,7 @@ def plan(config: PlanConfig) -> None:
     if settings.server:
         text_alone = Estimate(settings, world, run.capacity)
         memory["peak, if the server gives no hidden states"] = text_alone.peak()
+    rates = "the measured rates of an H200" if _is_elsewhere(run) else "the speed of a matmul here"
     sections = {
         f"Mesh: {world.size} {place} ranks, {world.ranks_per_node} on a node": {
             f"base model, {settings.sharding_strategy}": f"{run.parameters / 1e6:,.0f} million parameters in "
@@ -40,11 +45,12 @@ def plan(config: PlanConfig) -> None:
         "Host memory of a rank": _in_gb(run.on_host()),
         "Sent by a rank in a step": _in_gb(run.traffic()),
         "Tokens": _tokens(run),
+        f"The run, at {rates}": _account(account_for(run)),
     }
     print(f"Estimates for {settings.model_path}, from its config and a sample of the data.")
     for title, rows in sections.items():
         print("", title, *(f"  {name:44}{value}" for name, value in rows.items()), sep="\n")
-    if problem := shortage(run):
+    if problem := shortage(run, _host(run) * world.ranks_per_node):
         print(f"\n`speculator train` would refuse this run. {problem}")
     if (tuning := tuning_of(config)) and (forecast := forecast_for(config, tuning, world)):
         print(f"\n{forecast_section(forecast)}")
@@ -62,6 +68,42 @@ def estimate_for(config: PlanConfig) -> Estimate:
     return Estimate(with_defaults(config, world, _reasons(config)), world, capacity, not config.server)
 
 
+def account_for(run: Estimate) -> Account:
+    config, world = run.config, run.world
+    if _is_elsewhere(run):
+        return Rehearsal(Forecast(run, run.drafter, H200), Room.beside(run, DISK_BYTES, HOST_BYTES)).play()
+    rounds = config.corpus_int8 is not False and not config.num_steps
+    in_8_bits = bool(config.corpus_int8) or (rounds and run.backend.has_int8(torch.empty(0, run.model.hidden_size)))
+    forecast = Forecast(run, run.drafter, Rates.of(world.device, run.compute_dtype), in_8_bits)
+    return Rehearsal(forecast, Room.beside(run, free_disk(RunFolder.of(config).corpus), _host(run))).play()
+
+
+def _is_elsewhere(run: Estimate) -> bool:
+    return run.backend.has_own_memory and not torch.cuda.is_available()
+
+
+def _host(run: Estimate) -> float:
+    return HOST_BYTES if _is_elsewhere(run) else host_memory(run.world.ranks_per_node)
+
+
+def _account(account: Account) -> dict[str, str]:
+    places = " and ".join(f"{size / 1e9:,.1f} GB {place}" for place, size in account.buffer_bytes.items())
+    text = {
+        "tokens of text": f"{account.tokens:,}",
+        "of those, never trained on": f"{account.thrown_away:,.0f}",
+        "epochs over any of them, at most": f"{account.epochs:.1f}",
+        "rounds": f"{account.rounds:,}",
+        "buffer": f"{account.buffer_tokens:,.0f} tokens: {places}" if places else "none",
+    }
+    minutes = zip(("for the text", "of stage 1", "of stage 2"), account.seconds.values())
+    return (
+        (text if account.rounds else {})
+        | {f"steps of stage {stage}": f"{steps:,}" for stage, steps in account.steps.items()}
+        | {f"minutes {part}": f"{seconds / 60:,.1f}" for part, seconds in minutes}
+        | {"minutes in all": f"{account.minutes:,.1f}"}
+    )
+
+
 def _reasons(config: PlanConfig) -> bool:
     try:
         return Template(open_tokenizer(config)).reasons
@@ -76,7 +118,7 @@ def _tokens(run: Estimate) -> dict[str, str]:
     lines = {f"a step of stage {stage}, at most": f"{tokens:,}" for stage, tokens in each.items()}
     lines |= {"a prompt of stage 2, at most": f"{run.longest_prompt:,}"} if 2 in each else {}
     if not steps:
-        return lines | {"steps": f"as many as fit in {run.config.minutes:g} minutes, timed when the run starts"}
+        return lines
     total = sum(tokens * steps[stage] for stage, tokens in each.items())
     return lines | {f"all {steps[1]:,} + {steps[2]:,} steps": f"{total:,}"}
 

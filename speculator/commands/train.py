@@ -46,6 +46,7 @@ from speculator.settings.commands import TuneConfig
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import for_engine
+from speculator.training.plan.estimate import Estimate
 from speculator.training.plan.memory_check import check_memory, needs_blocks
 from speculator.training.plan.run_plan import Plan
 from speculator.training.run import train_speculator
@@ -67,7 +68,7 @@ def train(config: TrainConfig) -> RunFolder:
     with open_server(config) as server, join_world(config.device) as world, folder.claimed(world):
         plan = Plan(config, folder, world, reasons)
         with folder.noting_failure():
-            check_memory(plan.config, world, blocks=not server.extracts if server else None)
+            estimate = check_memory(plan.config, world, blocks=not server.extracts if server else None)
         if world.size > world.ranks_per_node and not config.asks_for_engine:
             tuning = None  # whole nodes would stand idle for it
         if world.leader:
@@ -76,7 +77,7 @@ def train(config: TrainConfig) -> RunFolder:
             if tuning and not (plan.has_weights or folder.forecast.exists()):
                 _forecast(plan, tuning)
         world.barrier()
-        export = _train(config, plan, server)
+        export = _train(config, plan, server, estimate)
     if world.leader:
         with folder.claimed(World()):  # the other ranks have left, and their devices are free for the engine
             _close(config, folder, export, tuning)
@@ -89,7 +90,7 @@ def _forecast(plan: Plan, tuning: TuneConfig) -> None:
         write_json(plan.folder.forecast, result.model_dump())
 
 
-def _train(config: TrainConfig, plan: Plan, server: Server | None) -> Path | None:
+def _train(config: TrainConfig, plan: Plan, server: Server | None, estimate: Estimate) -> Path | None:
     """Train, export and evaluate. Returns the export, on the first rank."""
     world, folder = plan.world, plan.folder
     extracting = bool(server and server.extracts)  # then no block of the model is ever loaded
@@ -101,7 +102,7 @@ def _train(config: TrainConfig, plan: Plan, server: Server | None) -> Path | Non
             _smoke_test(base, str(config.smoke_test), runner)
         else:
             load()
-    speculator = train_speculator(base, runner, world, plan, folder)
+    speculator = train_speculator(base, runner, plan, estimate)
     export = _export(config.engine, config, folder) if config.engine and world.leader else None
     world.barrier()
     evaluate = partial(evaluate_run, max_prompts=config.eval_prompts, max_new_tokens=config.eval_tokens)

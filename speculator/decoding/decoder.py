@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import upload
-from fms_fsdp.base.generation import largest, within_top_p
+from fms_fsdp.base.generation.sampling import largest, within_top_p
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.footprint import PREFILL_TOKENS

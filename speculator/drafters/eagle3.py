@@ -23,6 +23,7 @@ from speculator.settings.drafter import DrafterSettings
 
 # An induction head needs room to match two tokens. Every engine's attention kernels take this width.
 HEAD_WIDTH = 128
+FEW_HEADS = 8
 # So large that RoPE hardly turns three quarters of a head, which then match tokens at any distance.
 ROPE_THETA = 1e12
 # For the last token and the one before: the share of a head that holds its mark, and the score of a match.
@@ -57,8 +58,7 @@ def _evening(layers: Sequence[Tensor]) -> Tensor:
 
 class Eagle3(Drafter):
     Shape = Eagle3Shape
-    learning_rate = 8e-4
-    corpus_share = 0.4
+    learning_rate, rate_exponent = 8e-4, 0.5
     trains_across_documents = True
     export_names: ClassVar = {"embedding": "embed_tokens.weight", "midlayer": "layers.0"}
 
@@ -84,7 +84,7 @@ class Eagle3(Drafter):
             raise UserError(f"EAGLE-3 has one layer, not {layers}. Leave the count out, or use --drafter=dflash.")
         fc_norm = settings.fc_norm is not False
         count = config.num_hidden_layers
-        return Eagle3Shape.new(
+        shape = Eagle3Shape.new(
             config,
             settings,
             config.hidden_size,
@@ -100,12 +100,17 @@ class Eagle3(Drafter):
             norm_before_fc=not fc_norm,
             norm_output=fc_norm,
         )
+        # llama.cpp divides a model by layers, so a small drafter need not have a head for each of the model's.
+        is_small = (settings.speculator_units or shape.width) < shape.width and shape.width % FEW_HEADS == 0
+        if is_small and settings.engine == "llama.cpp" and not settings.speculator_attention_heads:
+            return replace(shape, heads=FEW_HEADS, key_heads=FEW_HEADS // 2, head_width=HEAD_WIDTH)
+        return shape
 
     @torch.no_grad()
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
         self.embedding = embedding.detach()
         initialize_linears(self)
-        self.lm_head.initialize(head, 2 * self.shape.width**-0.5)
+        self.lm_head.initialize(head, self.shape.width**-0.5)
         # The token reaches the state through attention alone.
         self.midlayer.self_attn.look_at_self(0.75)
         return self
@@ -160,7 +165,7 @@ class Eagle3(Drafter):
     def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
         tokens, visible = upload(trace.tokens, anchors.positions.device), Visibility(trace, anchors.positions)
         # Every position is a key, but only the anchors go through the rest of the layer.
-        residual, inputs = self._inputs(self.fc(self._normed(self.features(trace.states))), tokens.roll(-1, dims=1))
+        residual, inputs = self._inputs(self._projected(self.features(trace.states)), tokens.roll(-1, dims=1))
         shared = self.midlayer.self_attn.keys_values(inputs, self.rotary(visible.positions))
         positions = anchors.pick(visible.positions)
         states = [self._first(anchors.pick(residual), anchors.pick(inputs), positions, shared, visible)]
@@ -191,6 +196,15 @@ class Eagle3(Drafter):
             layers = features.split(self.shape.width, dim=-1)
             features = torch.cat([norm(layer) for norm, layer in zip(self.fc_norm, layers)], dim=-1)
         return features
+
+    def _projected(self, features: Tensor) -> Tensor:
+        """`fc` of the normed features. With the norms' weights folded into its own, they need no gradient."""
+        norms: list[Any] = list(self.fc_norm) or [self.input_norm] * self.shape.norm_before_fc
+        if not norms:
+            return self.fc(features)
+        parts = (self.input_norm(features) if self.fc_norm else features).float().unflatten(-1, (len(norms), -1))
+        normed = F.rms_norm(parts, parts.shape[-1:], None, self.shape.eps).flatten(-2).to(features.dtype)
+        return F.linear(normed, self.fc.weight * torch.cat([norm.weight for norm in norms]))
 
     def _inputs(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The residual, and what attention reads."""

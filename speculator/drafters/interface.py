@@ -19,6 +19,7 @@ from speculator.drafters.draft_cache import DraftCache
 # Where a batch of draft paths stands. Every tensor has one row for each path, so that the tree can pick and repeat
 # paths without knowing the family. `state["output"]` is what the head reads.
 State = dict[str, Tensor]
+TUNED_WIDTH = 576
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +57,8 @@ class Drafter(nn.Module, ABC):
     """Built from a `Shape`. Whatever it borrows from the base model is a buffer, so a saved drafter stands alone."""
 
     Shape: ClassVar[Any] = FamilyShape
-    learning_rate: ClassVar[float]
-    # Of a time budget. What is left should train for two or three epochs: more only memorise the corpus.
-    corpus_share: ClassVar[float] = 0.6
+    learning_rate: ClassVar[float]  # at TUNED_WIDTH
+    rate_exponent: ClassVar[float] = 0.0  # how it falls with the width
     # The first part of each name in the state dict that engines spell otherwise.
     export_names: ClassVar[dict[str, str]] = {}
     # False where engines give it the base model's whole head.
@@ -101,6 +101,10 @@ class Drafter(nn.Module, ABC):
 
         The drafter and both tensors are on one device, and only the first rank does this.
         """
+
+    def peak_rate(self) -> float:
+        """The learning rate for a drafter of this width."""
+        return self.learning_rate * min(TUNED_WIDTH / self.shape.width, 1) ** self.rate_exponent
 
     def prime(self, trace: Trace) -> None:
         """After `initialize`, fit the starting weights to a sample of the data."""

@@ -51,8 +51,18 @@ TARGETS = {
     "eagle3": {"vllm": _VLLM.split(), "sglang": _SGLANG_EAGLE3.split(), "llama.cpp": _LLAMA_CPP.split()},
     "dflash": {"vllm": _VLLM.split(), "sglang": _SGLANG_DFLASH.split(), "llama.cpp": _LLAMA_CPP.split()},
 }
+VLLM_OMITS_LAST_LAYER = "DeepseekV32", "GlmMoeDsa"
 # For these, SGLang takes EAGLE-3's layer ids as the outputs of blocks only if the first is 1.
 SGLANG_GUESSES_LAYERS = "DeepseekV2", "DeepseekV3", "DeepseekV32", "Glm4MoeLite", "GlmMoeDsa", "KimiK25"
+
+
+def check_extraction(config: Any) -> None:
+    """vLLM extracts hidden states through its interface for EAGLE-3, whatever the family that they are for."""
+    if _name(config) in VLLM_OMITS_LAST_LAYER or "eagle3" not in families_served("vllm", config):
+        raise UserError(
+            f"{RELEASES['vllm']} cannot extract all the hidden states of {config.architectures[0]}. Serve it without "
+            "extraction and give that as --server: the trainer then loads the model too."
+        )
 
 
 def families_served(engine: str, config: Any) -> list[str]:

@@ -1,7 +1,7 @@
 """The report's charts, as SVG."""
 
 import io
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -30,7 +30,7 @@ def training_chart(runs: dict[str, list[Metrics]]) -> bytes:
     for number, (name, lines) in enumerate(runs.items()):
         steps = [line.step for line in lines]
         for axes, key in (loss, "loss_by_depth"), (accuracy, "accuracy_by_depth"):
-            depths = np.array([getattr(line, key) for line in lines]).T
+            depths = np.array([*zip_longest(*(getattr(line, key) for line in lines), fillvalue=np.nan)])
             for depth, values in enumerate(depths if len(runs) == 1 else depths[:1]):
                 axes.plot(steps, values, label=f"draft token {depth + 1}" if len(runs) == 1 else name)
         validated = {line.step: length for line in lines if (length := line.validation_acceptance_length)}

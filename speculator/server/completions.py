@@ -1,9 +1,10 @@
 """Token ids in, token ids out, through an OpenAI-compatible server."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -29,7 +30,7 @@ class Completion:
     model: str | None
     exact: bool = True  # the server gave these ids; otherwise they encode its text
     states_file: Path | None = None
-    states: Tensor | None = None  # of the prompt: [tokens, layers, width]
+    states: Tensor | None = None  # of the prompt, or of all but the last token: [tokens, layers, width]
 
 
 class Server:
@@ -48,9 +49,11 @@ class Server:
         self._engine: str | None = ENGINES.get(str(card.get("owned_by")), "vLLM")
         self._answers_as: str | None = None
         self.states_folder: Path | None = None
+        self.drafts = connection.submit(self._has_drafter()).result()
         first = self._probe()
         self._answers_as = first.model
         self.states_folder = first.states_file.parent if first.states_file else None
+        self.drafts &= not self.extracts  # which is a speculative method too
         connection.established = True
 
     @property
@@ -74,12 +77,15 @@ class Server:
             number = int(np.random.SeedSequence([*seed, internal_errors]).generate_state(1)[0]) >> 1
             body = neutral_sampling(self._engine) | {"temperature": turn.temperature, "seed": number}
             body |= {"model": self.model, "prompt": [int(token) for token in turn.given], "max_tokens": turn.limit}
-            if self._engine and top_k < self.config.vocab_size:
+            if with_states and self.extracts and turn.limit > 1:
+                body["kv_transfer_params"] = {"include_output_tokens": True}
+            # vLLM 0.32 has died in its top-k code while it verified drafts.
+            if self._engine and top_k < self.config.vocab_size and not self.drafts:
                 body["top_k"] = top_k
             with self._parsing():
                 made = await (self._ask_llama_cpp if self._engine == "llama.cpp" else self._ask_openai)(body, turn)
             if made.states_file:
-                return replace(made, states=await take_states(made.states_file, turn.given, with_states))
+                return replace(made, states=await take_states(made.states_file, turn.given, made.tokens, with_states))
             return made
 
         # An abandoned request would leave its file of hidden states behind.
@@ -124,6 +130,12 @@ class Server:
             raise self._invalid(f"it gave {len(tokens)} tokens and counted {generated}, under a limit of {turn.limit}")
         if not all(isinstance(token, int) and 0 <= token < self.config.vocab_size for token in tokens):
             raise self._invalid(f"it gave tokens outside the vocabulary of {self.name}")
+
+    async def _has_drafter(self) -> bool:
+        with suppress(Transient, TimeoutError):  # a server need not have metrics
+            response = await asyncio.wait_for(self.connection.request("/metrics"), self.connection.timeout)
+            return ":spec_decode_num_" in response.text and self._engine == "vLLM"
+        return False
 
     def _probe(self) -> Completion:
         turn = Turn(self.tokenizer.encode(PROBE_TEXT), PROBE_TOKENS, temperature=0)

@@ -18,7 +18,7 @@ from fms_fsdp.data.stream.packing import Row
 from fms_fsdp.mesh import World
 from speculator.server.completions import Server
 from speculator.server.connection import ServerError
-from speculator.server.server_runner import Prefetcher, ServerRunner
+from speculator.server.server_runner import Prefetcher, ServerRunner, Text
 from speculator.server.state_files import layer_id, layers_named_by, serve_command
 from speculator.settings.commands import PrepareConfig
 from speculator.settings.train import TrainConfig
@@ -42,7 +42,7 @@ class ExtractingServerRunner(ServerRunner):
         self.ids = self.named or self.stated  # in the order of the files
         self.needed = set(self.ids)
         # Apart from generation, whose prefetched requests would hold these up.
-        self._extracting = Prefetcher(server.connection, config.server_concurrency, self._extract)
+        self._extracting = Prefetcher(server.connection, self.concurrency, self._extract)
         self._zero_embedding = ~base.embedding.any(1).cpu()  # as a padding token may have
 
     def start(self) -> None:
@@ -64,18 +64,35 @@ class ExtractingServerRunner(ServerRunner):
     def check_lengths(self, read: int, generated: int) -> None:
         self.server.check_context(max(read, generated))
 
-    @torch.no_grad()
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
-        base, ordered = self.base, sorted({FINAL, *layers})
-        places = tuple(self.ids.index(layer_id(layer, base.config.num_hidden_layers)) for layer in ordered)
+        places = self._places(layers)
         parts = self._results(self._extracting.take(_jobs(rows, places), _jobs(islice(then, len(rows)), places)))
-        joined = upload(torch.cat(parts), base.device).to(base.embedding.dtype)
-        states = dict(zip(ordered, joined.unbind(1)))
-        if base.final_norm:
-            states[FINAL] = base.final_norm(states[FINAL])
+        states = self._by_layer(torch.cat(parts), layers)
         lengths = [len(row["tokens"]) for row in rows]
         padded = {layer: padded_rows([[row] for row in x.split(lengths)]) for layer, x in states.items()}
         return replace(text_of(rows), states=padded)
+
+    def _states_of(self, texts: list[Text], layers: tuple[int, ...]) -> list[dict[int, Tensor]]:
+        """A release that knows no `include_output_tokens` gives only the prompt's, and is then sent the text again."""
+        given = [text.last.states if text.last else None for text in texts]
+        if not layers or self.world.any(any(x is None or len(x) < len(t.tokens) - 1 for x, t in zip(given, texts))):
+            return super()._states_of(texts, layers)
+        places = list(self._places(layers))
+        known = [(x[: len(text.tokens) - 1], text.tokens[:-1]) for x, text in zip(given, texts) if x is not None]
+        checked = self._results(
+            [self.server.connection.submit(asyncio.to_thread(self._validated, *x, places)) for x in known]
+        )
+        return [self._by_layer(F.pad(states, (0, 0, 0, 0, 0, 1)), layers) for states in checked]
+
+    def _places(self, layers: Iterable[int]) -> tuple[int, ...]:
+        count = self.base.config.num_hidden_layers
+        return tuple(self.ids.index(layer_id(layer, count)) for layer in sorted({FINAL, *layers}))
+
+    @torch.no_grad()
+    def _by_layer(self, joined: Tensor, layers: Iterable[int]) -> dict[int, Tensor]:
+        base = self.base
+        states = dict(zip(sorted({FINAL, *layers}), upload(joined, base.device).to(base.embedding.dtype).unbind(1)))
+        return states | {FINAL: base.final_norm(states[FINAL])} if base.final_norm else states
 
     async def _extract(self, job: Job) -> Tensor:
         document, start, places = job

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
@@ -15,14 +15,13 @@ from torch import Tensor
 
 from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends import backend_of
-from fms_fsdp.backends.timing import now, seconds_for
-from fms_fsdp.base.generation import Request, Turn
+from fms_fsdp.base.generation import Enough, Finished, Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.stream.packing import Piece, Row, pack
 from fms_fsdp.mesh import World
 from fms_fsdp.signals import stop_signalled
-from speculator.server.completions import Server
+from speculator.server.completions import Completion, Server
 from speculator.server.connection import Connection, ServerError
 from speculator.training.traces.runner import Runner
 
@@ -45,9 +44,9 @@ CHECK_TOKENS = 8
 NEAR_TIE = 0.25
 # The share of the server's greedy tokens that must be the model's own, to go on at all and to go on without a warning.
 LEAST_AGREEMENT, FULL_AGREEMENT = 0.75, 0.95
-# Short requests are mostly overhead, so ever longer ones are timed until they take this long.
-TIMED_SECONDS, FEWEST_TIMED_TOKENS = 2, 8
 STOP_POLL_SECONDS = 1
+# Requests in flight from each rank. A server with a drafter most likely has users, and gets few from all together.
+CONCURRENCY, BESIDE_USERS = 256, 32
 
 
 class Prefetcher(Generic[Job, T]):
@@ -72,29 +71,25 @@ class Prefetcher(Generic[Job, T]):
             return await self._work(job)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Text:
     tokens: list[int]
     mask: list[bool]
+    last: Completion | None = None
 
 
-class ServerRunner(ABC):
+class ServerRunner(Runner):
     generates_states = False
     tokens_per_read: int  # the most whose hidden states are fetched at once
 
-    def __init__(self, server: Server, concurrency: int, world: World, base: BaseDescription | None) -> None:
+    def __init__(self, server: Server, concurrency: int | None, world: World, base: BaseDescription | None) -> None:
         """With no `base` it only generates text."""
+        concurrency = concurrency or (max(BESIDE_USERS // world.size, 1) if server.drafts else CONCURRENCY)
         self.server, self.concurrency, self.world, self.base = server, concurrency, world, base
         self._generating = Prefetcher(server.connection, concurrency, self._generate_text)
 
     @abstractmethod
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace: ...
-
-    def _read_documents(self, documents: list[list[int]], layers: Iterable[int]) -> dict[int, Tensor]:
-        """The states of the documents one after another, as [tokens, width]. Called by all ranks together."""
-        pieces = [Piece(np.array(document), np.ones(len(document), bool)) for document in documents]
-        trace = self.read([pack(pieces or [Piece.blank()])], {FINAL, *layers})
-        return {layer: states[0, : sum(map(len, documents))] for layer, states in trace.states.items()}
 
     def check(self, layers: Iterable[int]) -> None:
         """The server's greedy tokens must be those that the LM head predicts from the hidden states."""
@@ -120,55 +115,43 @@ class ServerRunner(ABC):
     def check_lengths(self, read: int, generated: int) -> None:
         self.server.check_context(generated)
 
-    def generate(
-        self, requests: Sequence[Request], layers: Iterable[int], top_k: int, then: Iterable[Request] = ()
-    ) -> Trace:
+    def generate_each(
+        self,
+        requests: Sequence[Request],
+        finished: Finished,
+        layers: Iterable[int],
+        top_k: int,
+        then: Iterable[Request] = (),
+        enough: Enough | None = None,
+    ) -> None:
         # Enough to fill the server for as long as the caller is likely to take over these.
-        ahead = islice(then, len(requests) + self.concurrency)
-        jobs, later = ([(_hashable(request), top_k) for request in each] for each in (requests, ahead))
-        futures = self._generating.take(jobs, later)
-        limits = [sum(len(turn.given) + turn.limit for turn in request.turns) for request in requests]
-        shape = len(requests), max(limits, default=0)
-        layers = set(layers)
-        trace = Trace(torch.zeros(shape).long(), torch.ones(shape).long(), torch.zeros(shape).bool(), {})
-        longest = 0
+        ahead, wanted = islice(then, len(requests) + self.concurrency), tuple(sorted(layers and {FINAL, *layers}))
+        jobs, later = ([(_hashable(request), top_k, wanted) for request in each] for each in (requests, ahead))
+        limits, tokens = [request.most_tokens for request in requests], 0
         # A few rows at a time, so that their states are fetched while the server generates the rest.
-        for rows in self._groups(limits) if layers else [range(len(requests))]:
-            texts = self._results([futures[row] for row in rows])
-            lengths = [len(text.tokens) for text in texts]
-            longest = max([longest, *lengths])
-            for row, text, length in zip(rows, texts, lengths):
-                trace.tokens[row, :length] = torch.tensor(text.tokens)
-                trace.mask[row, :length] = torch.tensor(text.mask)
-                trace.documents[row, :length] = 0
-            states = self._read_documents([text.tokens for text in texts], layers) if layers else {}
-            for layer, joined in states.items():
-                if layer not in trace.states:
-                    trace.states[layer] = joined.new_zeros(*shape, joined.shape[1])
-                for row, own in zip(rows, joined.split(lengths)):
-                    trace.states[layer][row, : len(own)] = own
-        return replace(trace, ends=None).select(slice(None), longest)  # now that its documents are known
+        for rows in self._groups(limits):
+            following = [*jobs[rows.stop :], *later][: 2 * self.concurrency + len(later)]
+            texts = self._results(self._generating.take(jobs[rows.start : rows.stop], following))
+            for row, text, states in zip(rows, texts, self._states_of(texts, wanted)):
+                made = torch.tensor([text.tokens])
+                finished(row, Trace(made, made * 0, torch.tensor([text.mask]), {k: x[None] for k, x in states.items()}))
+                tokens += len(text.tokens)
+            if enough and self.world.any(enough(tokens)):
+                self._generating.take([], [])  # the server drops what it has started in vain
+                return
 
-    def generation_rate(self, rows: int, length: int, top_k: int) -> float:
-        """The slower of generating the text and getting its hidden states, which overlap."""
-        world, prompt = self.world, self.server.tokenizer.encode(CHECK_PROMPTS[0])[-2:]
-        limit, longest = FEWEST_TIMED_TOKENS, min(length, self.server.context_length) - len(prompt)
-        while True:
-            requests = [Request([Turn(prompt, limit)], [row]) for row in range(min(rows, self.concurrency))]
-            start = now(world.device)
-            trace = self.generate(requests, (), top_k)
-            seconds = max(world.gather(now(world.device) - start))
-            if seconds > TIMED_SECONDS or limit >= longest:
-                break
-            limit = min(4 * limit, longest)
-        generated = trace.tokens[trace.documents == 0]
-        documents = [part.tolist() for part in generated[: self.tokens_per_read].split(max(longest, 1))]
-        reading = seconds_for(lambda: self._read_documents(documents, ()), world, 1)
-        return min(sum(world.gather(len(generated))) / seconds, sum(world.gather(sum(map(len, documents)))) / reading)
+    def _states_of(self, texts: list[Text], layers: tuple[int, ...]) -> list[dict[int, Tensor]]:
+        """[tokens, width] for each text. Called by all ranks together."""
+        if not layers:
+            return [{} for _ in texts]
+        pieces = [Piece(np.array(text.tokens), np.ones(len(text.tokens), bool)) for text in texts]
+        trace, lengths = self.read([pack(pieces or [Piece.blank()])], layers), [len(text.tokens) for text in texts]
+        split = {layer: states[0, : sum(lengths)].split(lengths) for layer, states in trace.states.items()}
+        return [{layer: each[row] for layer, each in split.items()} for row in range(len(texts))]
 
-    async def _generate_text(self, job: tuple[Request, int]) -> Text:
+    async def _generate_text(self, job: tuple[Request, int, tuple[int, ...]]) -> Text:
         """A completion for each turn, joined as `fms_fsdp.base.generation.generate` joins them."""
-        request, top_k = job
+        request, top_k, layers = job
         text, ended = Text([], []), False
         end_tokens = self.base.end_tokens if self.base else frozenset()
         for number, turn in enumerate(request.turns):
@@ -179,7 +162,9 @@ class ServerRunner(ABC):
             text.tokens.extend(turn.given)
             text.mask.extend([False] * len(turn.given))
             whole = replace(turn, given=text.tokens, stop=turn.stop | end_tokens)
-            made = await self.server.complete(whole, top_k, [*request.seed, number])
+            # An extracting server keeps the states that it generates with, so the last turn's request gives them all.
+            is_last = bool(layers) and not any(later.given for later in request.turns[number + 1 :])
+            made = text.last = await self.server.complete(whole, top_k, [*request.seed, number], is_last)
             text.tokens.extend(made.tokens)
             text.mask.extend([turn.counts] * len(made.tokens))
             ended = made.ended
@@ -221,7 +206,7 @@ class TextServerRunner(ServerRunner):
     reads_locally = True
 
     def __init__(
-        self, server: Server, concurrency: int, world: World, base: BaseDescription | None, local: Runner
+        self, server: Server, concurrency: int | None, world: World, base: BaseDescription | None, local: Runner
     ) -> None:
         super().__init__(server, concurrency, world, base)
         self.local = local

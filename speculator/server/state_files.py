@@ -49,16 +49,22 @@ def layers_named_by(folder: Path) -> tuple[int, ...]:
     return tuple(map(int, folder.name.split("-")[1:])) if re.fullmatch(r"layers(-\d+)+", folder.name) else ()
 
 
-async def take_states(path: Path, prompt: Sequence[int], wanted: bool) -> Tensor | None:
+async def take_states(path: Path, prompt: Sequence[int], answer: Sequence[int], wanted: bool) -> Tensor | None:
     """The states in a request's file, as [tokens, layers, width]. vLLM leaves the file for its client to delete."""
     lock = path.with_name(f"{path.name}.lock")
     try:
         with lock.open("rb") as held:
             await _written(held)
-            states = await asyncio.to_thread(_read, path, prompt, wanted)
+            if not path.exists():
+                lock.unlink()
+                raise Transient(
+                    f"it failed to write hidden states to {path.parent}, as its own log will show. vLLM's CPU build "
+                    "cannot extract them, and otherwise that folder may be full"
+                )
+            states = await asyncio.to_thread(_read, path, prompt, answer, wanted)
         path.unlink()
         lock.unlink()
-    except (FileNotFoundError, SafetensorError) as error:  # as after a failed write, which vLLM only logs
+    except (FileNotFoundError, SafetensorError) as error:
         raise Transient(
             f"its hidden states cannot be read ({error}). The trainer must see {path.parent} under the same path, "
             "and it must have free space"
@@ -79,10 +85,10 @@ async def _written(lock: BinaryIO) -> None:
         await asyncio.sleep(LOCK_POLL_SECONDS)
 
 
-def _read(path: Path, prompt: Sequence[int], wanted: bool) -> Tensor | None:
+def _read(path: Path, prompt: Sequence[int], answer: Sequence[int], wanted: bool) -> Tensor | None:
     with safe_open(path, "pt") as file:
         # This also keeps us from deleting a file that was not written for this request.
-        if file.get_tensor("token_ids").tolist() != list(prompt):
+        if file.get_tensor("token_ids").tolist() not in ([*prompt], [*prompt, *answer[:-1]]):
             raise ServerError(
                 f"{path} holds the hidden states of other tokens than were sent. Start the server with the command "
                 "that `speculator vllm` prints."

@@ -187,6 +187,7 @@ class VllmConfig(TrainConfig):
     hidden_states_path: str = option(
         MISSING, "A folder that the server and the trainer both see, such as /dev/shm/states.", section="vLLM"
     )
+    server_gpus: int | None = option(None, "Divide the model over as many of so many GPUs as its heads allow.", low=1)
 
 
 COMMANDS: dict[str, Any] = {

@@ -30,6 +30,9 @@ class DrafterSettings:
     speculator_width: int | None = shaping(None, "Hidden size.", low=1, high=65536, fms_fsdp=4096)
     speculator_layers: int | None = shaping(None, "Transformer layers of a dflash or llama drafter. Unset: 2.", low=1)
     speculator_attention_heads: int | None = shaping(None, "Attention heads of a transformer drafter.", low=1)
+    speculator_units: int | None = shaping(
+        None, "Most feed-forward units of a transformer drafter. Unset: 1,024 for an eagle3 on a CPU.", low=64
+    )
     speculator_tie_weights: bool = shaping(True, "Share an MLP's weights among its heads.")
     speculator_scale_input: bool = shaping(True, "Normalise an MLP's input.")
     speculator_tables: str = shaping(

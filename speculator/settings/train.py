@@ -45,8 +45,10 @@ class DataSettings(DataOptions):
         of_text=True,
         fms_fsdp=0,
     )
-    trace_gb: float = changeable(20.0, "Most disk space for stored hidden states, in GB.", low=0)
-    generation_batch_size: int = curing(None, "Most rows of the corpus that a rank generates at once.", low=1)
+    trace_gb: float | None = changeable(
+        None, "Most GB of hidden states held at once. Unset: 20 on disk, or what the ranks' memory has free.", low=0
+    )
+    generation_batch_size: int = curing(None, "Most chats in a shard of the corpus.", low=1)
     use_dummy_dataset: bool = option(False, "Train on counting tokens, to time a set-up.")
     vocab_size: int | None = option(None, "Range of the dummy tokens. Unset: the model's vocabulary.", low=2)
     resuming_dataset: bool = option(False, "Go on from the data position of the checkpoint in --ckpt_load_path.")
@@ -65,6 +67,11 @@ class ObjectiveOptions:
     )
     teacher_temperature: float = option(0.6, "Temperature of the distribution that is distilled.", above=0)
     depth_decay: float = option(0.8, "Weight of each depth's loss relative to the one before.", above=0, high=1)
+    unroll_interval: int = option(
+        None,
+        "Train past the first draft position in one step of so many. Unset: 3 for a new eagle3 under a CPU's budget.",
+        low=1,
+    )
     sampled_softmax: bool = option(
         None, "Score a draft vocabulary of over 4,096 tokens on a sample. Unset: in the tuned recipe on a CPU."
     )
@@ -80,6 +87,7 @@ class OutputSettings:
     ckpt_save_path: str | None = per_launch(
         None, "The run folder. Unset: runs/MODEL-DRAFTER or runs/MODEL-from-INIT_FROM, and -ENGINE.", section="Output"
     )
+    check_memory: bool = per_launch(True, "Refuse a run that `speculator plan` expects to run out of memory.")
     ckpt_load_path: str | None = changeable(
         None, "Start from this run's weights if the run folder has no checkpoint.", may_be_empty=True
     )
@@ -134,6 +142,7 @@ class TrainConfig(
         None, f"Time for the corpus and training. More extends a run. Unset: {MINUTES:g}.", above=0, section="Schedule"
     )
     num_steps: int = extensible("Steps in both stages together. Replaces --minutes.", low=1)
+    course: str | None = per_launch(None, "What the clock decided in a run, as its config.yaml has it to repeat it.")
     recipe: str = option(
         None,
         "Whose values unset flags take. Unset: fms_fsdp for an MLP with --num_steps and no --engine, or else tuned.",

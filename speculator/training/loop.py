@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -16,12 +16,12 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.optim.schedule import rate_factor
 from fms_fsdp.signals import Stopped, listening
 from fms_fsdp.terminal import Progress
-from speculator.settings.train import TrainConfig
-from speculator.storage.plan_file import Position
-from speculator.storage.run_folder import RunFolder
+from speculator.storage.plan_file import Pace, Position
+from speculator.training.plan.run_plan import Plan
 from speculator.training.reporting import Reporter
 from speculator.training.traces.runner import RunnerError
 from speculator.training.traces.sources import TraceSource, step_parts
+from speculator.training.traces.training_data import TrainingData
 from speculator.training.trainer import StepResult, Trainer
 
 log = logging.getLogger(__name__)
@@ -32,79 +32,101 @@ STOPPED = "Stopped with a checkpoint at step {}. Run the same command to go on."
 @dataclass
 class Loop:
     trainer: Trainer
-    sources: dict[int, TraceSource]  # by stage
-    config: TrainConfig
+    data: TrainingData
+    plan: Plan
     held_out: list[Trace]
-    folder: RunFolder
-    run_id: str
     checkpoints: Checkpoints
     description: dict[str, Any]  # stored in every checkpoint
-    first_step: int  # of the learning rate's schedule
-    stopwatch: Stopwatch = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.config, self.folder, self.stopwatch = self.plan.config, self.plan.folder, Stopwatch(self.plan.world.device)
+        self.sources: dict[int, TraceSource] = {2: self.data.stage2}  # by stage
+        self._note = self._acceptance = ""
 
     def run(self, position: Position) -> None:
-        config, self.stopwatch = self.config, Stopwatch(self.trainer.world.device)
-        for stage, last_step in (1, config.stage2_start_step), (2, config.num_steps):
-            first_step = position.step if stage == 1 else max(position.step, config.stage2_start_step)
-            if first_step < min(last_step, config.num_steps) and (runner := self.sources[stage].runner):
-                runner.start()  # now, since it may fail
-        reporter = Reporter(self.folder, self.run_id, position.step, self.trainer, self.sources, config, self.stopwatch)
-        note, saved = "", position.step
+        course, config, record = self.data.course, self.config, self.plan.record
+        pace, saved = course.pace_at(position.step), position.step
+        if position.step < min(pace.stage2_start_step, pace.num_steps) and (
+            runner := self.data.stage1(position).runner
+        ):
+            runner.start()  # now, since it may fail
+        if max(position.step, pace.stage2_start_step) < pace.num_steps:
+            self.data.stage2.runner.start()
+        reporter = Reporter(
+            self.folder, record.run_id, position.step, self.trainer, self.sources, config, self.stopwatch
+        )
         with (
             ExitStack() as leaving,
             closing(reporter.tracker),
             listening(self.folder.checkpoint_request, self.trainer.world) as requests,
             self._profiler() as profile_step,
-            Progress("Training", config.num_steps, "steps", position.step) as progress,
+            Progress("Training", pace.num_steps, "steps", position.step) as progress,
         ):
             leaving.callback(self.checkpoints.disk.wait)  # whatever stops the run, the write under way ends first
-            while position.step < config.num_steps:
-                stage = 1 if position.step < config.stage2_start_step else 2
-                factor = rate_factor(position.step, config.stage2_start_step, config.num_steps, self.first_step)
-                rate = config.learning_rate * factor
-                try:
-                    reporter.results.append(self._step(position, stage, rate))
-                except RunnerError:  # as when a server stays down
-                    if position.step > saved:
-                        self._save(position, lasting=True)
-                    self.checkpoints.close()
-                    if requests.poll()[1]:
-                        raise Stopped(STOPPED.format(position.step)) from None
-                    raise
-                profile_step()
-
-                step = position.step
-                stage_ends = step in (config.stage2_start_step, config.num_steps)
-                if stage_ends or step % config.report_interval == 0:
-                    validating = stage_ends or step % (REPORTS_PER_VALIDATION * config.report_interval) == 0
-                    measured = self.trainer.validate(self.held_out) if validating and self.held_out else {}
-                    line = reporter.report(
-                        step=step, stage=stage, lr=rate, tokens_seen=position.tokens_seen, **measured
-                    )
-                    note = f"Stage {stage}, loss {line['loss']:.3f}, accuracy {line['accuracy_by_depth'][0]:.1%}"
-
-                self.checkpoints.check()
-                asked, stop = requests.poll()
-                lasting = asked or step == config.num_steps or step % config.checkpoint_interval == 0
-                if lasting or (config.checkpoint_memory_interval and step % config.checkpoint_memory_interval == 0):
-                    self._save(position, lasting)
-                    saved = step if lasting else saved
-                progress.show(step, note)
+            course.start_timing()
+            while position.step < pace.num_steps:
+                with self.plan.clock.running(position.step >= record.clocked_step):
+                    try:
+                        pace = self._advance(position, reporter)
+                    except RunnerError:  # as when a server stays down
+                        if position.step > saved:
+                            self._save(position, lasting=True)
+                        self.checkpoints.close()
+                        if requests.poll()[1]:
+                            raise Stopped(STOPPED.format(position.step)) from None
+                        raise
+                    profile_step()
+                    self.checkpoints.check()
+                    step, (asked, stop) = position.step, requests.poll()
+                    lasting = asked or step == pace.num_steps or step % config.checkpoint_interval == 0
+                    if lasting or (config.checkpoint_memory_interval and step % config.checkpoint_memory_interval == 0):
+                        self._save(position, lasting)
+                        saved = step if lasting else saved
+                progress.show(step, self._note, pace.num_steps)
                 if stop:
                     self.checkpoints.close()
                     raise Stopped(STOPPED.format(step))
             self.checkpoints.close()
 
+    def _advance(self, position: Position, reporter: Reporter) -> Pace:
+        """One step, after new text if that is due. Gives the pace that holds from then on."""
+        course, config = self.data.course, self.config
+        if position.step < course.pace_at(position.step).stage2_start_step:
+            with reporter.apart():
+                self.sources.pop(1, None)  # which may hold the last round's states
+                self.sources[1] = self.data.stage1(position)
+        pace = course.pace_at(position.step)
+        stage = 1 if position.step < pace.stage2_start_step else 2
+        rate = rate_factor(position.step, pace.stage2_start_step, pace.num_steps, self.plan.start.step)
+        rate *= config.learning_rate
+        reporter.results.append(self._step(position, stage, rate, pace))
+        course.stepped(position.step, stage)
+
+        step, pace = position.step, course.pace_at(position.step)
+        stage_ends = step in (pace.stage2_start_step, pace.num_steps)
+        if stage_ends or step % config.report_interval == 0:
+            validating = stage_ends or step % (REPORTS_PER_VALIDATION * config.report_interval) == 0
+            measured = self.trainer.validate(self.held_out) if validating and self.held_out else {}
+            line = reporter.report(step=step, stage=stage, lr=rate, tokens_seen=position.tokens_seen, **measured)
+            if measured:
+                self._acceptance = f", held-out acceptance length {measured['validation_acceptance_length']:.2f}"
+            self._note = f"Stage {stage}, loss {line['loss']:.3f}{self._acceptance}"
+        return pace
+
     def _save(self, position: Position, lasting: bool) -> None:
         with self.stopwatch("checkpoint"):
+            if self.data.course.allowed:  # first, so that the steps which the checkpoint holds are never decided anew
+                self.plan.record.clocked_step = max(position.step, self.plan.record.clocked_step)
+                self.plan.save()
             state = {**self.description, "position": asdict(position)}
             self.checkpoints.save(position.step, self.trainer.replica.state(), state, lasting)
 
-    def _step(self, position: Position, stage: int, rate: float) -> StepResult:
+    def _step(self, position: Position, stage: int, rate: float, pace: Pace) -> StepResult:
         config, world = self.config, self.trainer.world
-        last = min(config.stage2_start_step, config.num_steps) if stage == 1 else config.num_steps
+        last = min(pace.stage2_start_step, pace.num_steps) if stage == 1 else pace.num_steps
         parts = step_parts(self.sources[stage], position.row, config, world, self.stopwatch, last - position.step - 1)
-        result = self.trainer.step(parts, rate, self.stopwatch)
+        unrolls = stage == 2 or (position.step + 1) % config.unroll_interval == 0
+        result = self.trainer.step(parts, rate, self.stopwatch, unrolls)
         # Under loss scaling an infinite gradient only means that the step was skipped.
         if not math.isfinite(result.loss + (0 if self.trainer.replica.scaler.is_enabled() else result.grad_norm)):
             raise UserError(

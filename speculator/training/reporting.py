@@ -1,20 +1,22 @@
 """Turning steps into lines of metrics, for the run folder and the tracker."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from fms_fsdp.backends.timing import Stopwatch, peak_flops, peak_memory
 from fms_fsdp.metrics import MetricsFile
 from fms_fsdp.trackers import Tracker
-from speculator.drafters import FAMILIES, family_of
-from speculator.drafters.interface import Drafter
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
+from speculator.training.plan.forecast import flops_per_target
 from speculator.training.traces.sources import TraceSource
 from speculator.training.trainer import StepResult, Trainer
 
@@ -50,18 +52,26 @@ class Reporter:
         self.start = time.perf_counter()
         self.stopwatch.seconds.clear()
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For work that is no part of a step."""
+        before = time.perf_counter()
+        yield
+        self.start += time.perf_counter() - before
+
     def report(self, **given: Any) -> dict[str, Any]:
         """Write one line, of the steps since the last. `given` holds at least `step` and `stage`."""
         results, seconds, steps = self.results, time.perf_counter() - self.start, len(self.results)
         tokens = sum(result.tokens for result in results)
-        targets = torch.stack([result.targets_by_depth for result in results]).sum(0)
-        hits = torch.stack([result.hits_by_depth for result in results]).sum(0)
+        targets = pad_sequence([result.targets_by_depth for result in results]).sum(1)
+        hits = pad_sequence([result.hits_by_depth for result in results]).sum(1)
+        unrolled = [result for result in results if len(result.targets_by_depth) == len(targets)]
         runner = self.sources[given["stage"]].runner
         flops = (runner.flops_per_token * tokens if runner else 0) + self.target_flops * int(targets.sum())
         line = {
             **given,
-            "loss": fmean(result.loss for result in results),
-            "loss_by_depth": torch.stack([result.loss_by_depth for result in results]).mean(0).tolist(),
+            "loss": fmean(result.loss for result in unrolled),
+            "loss_by_depth": torch.stack([result.loss_by_depth for result in unrolled]).mean(0).tolist(),
             "accuracy_by_depth": (hits / targets.clamp(min=1)).tolist(),
             "outside_vocabulary": sum(result.outside_vocabulary for result in results) / max(int(targets[0]), 1),
             "grad_norm": fmean(result.grad_norm for result in results),
@@ -75,14 +85,3 @@ class Reporter:
         self.tracker.send(line["step"], line)
         self._reset()
         return line
-
-
-def flops_per_target(drafter: Drafter) -> float:
-    """The arithmetic of the drafter's matmuls, attention aside, forward and backward."""
-    # A table with a row for each token is looked up, or is the head, which is counted apart.
-    tables = drafter.shape.vocab_size, drafter.shape.draft_vocab_size
-    body = sum(parameter.numel() for parameter in drafter.parameters() if len(parameter) not in tables)
-    body -= drafter.idle_parameters
-    with torch.device("meta"):  # a sharded drafter's weights may be touched only inside its pass
-        head = FAMILIES[family_of(drafter)](drafter.shape).heads()[0]
-    return 6 * body + (6 if head.requires_grad else 4) * head.numel()

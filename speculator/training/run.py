@@ -1,53 +1,57 @@
 """A whole run: from the base model and the settings to a trained speculator in the run folder."""
 
-import copy
 import logging
+import math
 from dataclasses import asdict, replace
 
 import torch
 
+from fms_fsdp.arithmetic import round_up
 from fms_fsdp.base.loading.fingerprint import model_fingerprint
 from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.base.trace import FINAL
+from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.checkpoint.format import Checkpoint
 from fms_fsdp.checkpoint.keeper import Checkpoints
 from fms_fsdp.data.chat_options import chat_options
-from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.data.stream.shards import digest
 from fms_fsdp.errors import UserError
-from fms_fsdp.mesh import World
 from fms_fsdp.optim.replica import within
+from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
 from speculator.engines.support import check_servable
 from speculator.settings.train import TrainConfig
 from speculator.storage.locate import speculator_in
 from speculator.storage.plan_file import Position
 from speculator.storage.run_folder import RunFolder
-from speculator.training.loop import Loop
-from speculator.training.plan import sizing
-from speculator.training.plan.run_plan import DATA, Plan
+from speculator.training.loop import REPORTS_PER_VALIDATION, Loop
+from speculator.training.plan.course import MOST_EPOCHS
+from speculator.training.plan.estimate import Estimate
+from speculator.training.plan.forecast import Forecast, Rates
+from speculator.training.plan.run_plan import Plan
 from speculator.training.start import Start, choose_start
 from speculator.training.traces.runner import Runner
-from speculator.training.traces.training_data import TrainingData
+from speculator.training.traces.training_data import TrainingData, users_corpus
 from speculator.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-CHECKPOINTS = 10
+CHECKPOINTS, REPORTS = 10, 50
+VALIDATION_SHARE = 0.05
+FEW_STEPS = 50
 MODEL = "the model (a hash of its weights)"
 
 
-def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: Plan, folder: RunFolder) -> Speculator:
+def train_speculator(base: BaseDescription, runner: Runner, plan: Plan, estimate: Estimate) -> Speculator:
     """Train, go on training or extend a finished run, and write the speculator folder."""
+    world, folder = plan.world, plan.folder
     start = choose_start(base, plan.config, plan.given, plan.record.facts if plan.has_weights else None)
     start = start if plan.has_weights else start.for_layers_of(runner, base)
     if plan.config.engine:
         check_servable(plan.config.engine, start.family, start.shape, base.config)
     _check_same_run(plan, base, start)
-    data = TrainingData(base, runner, world, tuple({FINAL, *start.aux_layers}), plan, folder)
+    runner.check({FINAL, *start.aux_layers})
     written, trained = _written_speculator(plan, folder), plan.record.trained
     if written and trained and plan.record.finished and (plan.config.num_steps or 0) <= trained.step:
-        if plan.config.data_path or plan.config.use_dummy_dataset or "corpus_tokens" not in plan.record.facts:
-            _open_corpus(data)  # to check that it is the same. The model's own corpus may have been deleted.
+        users_corpus(base, runner, plan)  # to check that it is the same
         plan.save()
         log.info("This run is finished, at step %d. More --minutes or --num_steps extend it.", trained.step)
         return written
@@ -55,43 +59,37 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
     checkpoints = Checkpoints(folder.checkpoints, plan.run_id, plan.config.keep_checkpoints, world)
     start, position, state = _where_to_go_on(start, checkpoints.newest(), written, plan)
     del written
-    corpus = _open_corpus(data)
-    sources = data.sources(corpus, start.shape.depth)
-    drafter = start.build(base, corpus, sources[1], plan.config, world)
+    forecast = Forecast(estimate, start.blank(), world.from_leader(Rates.of(world.device, estimate.compute_dtype)))
+    data = TrainingData(base, runner, plan, forecast, position)
+    has_steps_left = plan.config.num_steps is None or position.step < plan.config.num_steps
+    held_out = data.held_out() if data.corpus and has_steps_left else []
+    drafter = _built(start, base, data, position)
 
     config = plan.resolve(
-        learning_rate=drafter.learning_rate, n_speculator_heads=start.shape.depth, speculator_width=start.shape.width
+        learning_rate=drafter.peak_rate(), n_speculator_heads=start.shape.depth, speculator_width=start.shape.width
     )
-    counts = corpus.token_counts() if corpus and config.sampled_softmax else None
-    has_steps_left = config.num_steps is None or position.step < config.num_steps
-    held_out = data.held_out(corpus) if corpus and has_steps_left else []
-    if config.num_steps is None:
-        own_text = config.regenerate or bool(corpus and data.stored_columns(corpus))
-        throwaway = Trainer(copy.deepcopy(drafter), base.head, config, world, counts)
-        plan.resolve(**sizing.step_counts(throwaway, sources, held_out, plan, own_text))
-        del throwaway
-    config = _schedule(plan, start)
-    if position == plan.start and _has_more_text(plan):
-        position = replace(position, row=0)  # a whole epoch leaves none of the new text out
-
+    counts = data.corpus.token_counts() if data.corpus and config.sampled_softmax else None
+    config = _schedule(plan, start, data, held_out, position)
     trainer = Trainer(drafter, base.head, config, world, counts)
     if state:
         trainer.replica.load(state)
     del state
     log.info(
-        "Training the %s drafter, of %.1f million parameters, up to step %d, in stage 1 up to step %d.",
+        "Training the %s drafter, of %.1f million parameters, up to %sstep %d, in stage 1 up to step %d.",
         start.family,
         sum(parameter.numel() for parameter in drafter.parameters()) / 1e6,
+        "about " * plan.is_timed,
         config.num_steps,
         min(config.stage2_start_step, config.num_steps),
     )
     speculator = Speculator.trained_on(base, drafter, config.tokenizer_path)
-    description = {"speculator": speculator.describe()}
-    loop = Loop(trainer, sources, config, held_out, folder, plan.run_id, checkpoints, description, plan.start.step)
+    loop = Loop(trainer, data, plan, held_out, checkpoints, {"speculator": speculator.describe()})
     if world.leader:
         folder.failed.unlink(missing_ok=True)
     with folder.noting_failure():
         loop.run(position)
+    if plan.is_timed and position != trained:
+        _give_account(plan, data, position)
 
     unsharded = start.blank()
     unsharded.load_state_dict(within("drafter.", trainer.replica.weights()), assign=True)
@@ -101,9 +99,35 @@ def train_speculator(base: BaseDescription, runner: Runner, world: World, plan: 
             for of_earlier_weights in folder.evaluation, folder.tuning:
                 of_earlier_weights.unlink(missing_ok=True)
         write_speculator(speculator, folder.speculator)
-    plan.record.trained = position
-    plan.save()
+    plan.finish(position)
     return speculator
+
+
+def _built(start: Start, base: BaseDescription, data: TrainingData, position: Position) -> Drafter:
+    """A new drafter is fitted to the first rows of the first round."""
+    plan, is_first = data.plan, position.step == data.plan.start.step
+    source = replace(data.stage1(position), place=int) if is_first else data.stage2
+    if source.runner and start.existing is None:
+        source.runner.start()
+    with plan.clock.running(not plan.record.paces):
+        return start.build(base, data.corpus, source, plan.config, plan.world)
+
+
+def _give_account(plan: Plan, data: TrainingData, position: Position) -> None:
+    course, steps = data.course, position.step - plan.start.step
+    if steps < FEW_STEPS and plan.clock.left() < plan.seconds_allowed / 2:
+        log.warning(
+            "The time allowed only %d steps, of %.2g seconds each, which teach a drafter little. Run the command again "
+            "with more --minutes, on a machine that is not busy.",
+            steps,
+            course.costs.steps[1],
+        )
+    if (left := plan.clock.left()) > plan.seconds_allowed / 10:
+        log.info(
+            "Training ended %.1f minutes early: past %d epochs the drafter would memorise its text. Give more text.",
+            left / 60,
+            MOST_EPOCHS,
+        )
 
 
 def _check_same_run(plan: Plan, base: BaseDescription, start: Start) -> None:
@@ -124,12 +148,6 @@ def _check_same_run(plan: Plan, base: BaseDescription, start: Start) -> None:
     )
     # Until there are weights the drafter may still change, as when the first try ran out of memory.
     plan.check_matches(asdict(start.shape), binding=plan.has_weights)
-
-
-def _open_corpus(data: TrainingData) -> Corpus | None:
-    corpus = None if data.plan.config.use_dummy_dataset else data.corpus()
-    data.plan.check_matches({DATA: corpus.fingerprint if corpus else "dummy"})
-    return corpus
 
 
 def _written_speculator(plan: Plan, folder: RunFolder) -> Speculator | None:
@@ -168,22 +186,20 @@ def _where_to_go_on(
     return start, Position(row=start.row), {}
 
 
-def _has_more_text(plan: Plan) -> bool:
-    """Than before the latest extension. Known once the data is ready."""
-    sizes = "corpus_tokens", "replay_tokens"
-    return any(plan.replaced.get(name) not in (None, getattr(plan.config, name)) for name in sizes)
-
-
-def _schedule(plan: Plan, start: Start) -> TrainConfig:
+def _schedule(plan: Plan, start: Start, data: TrainingData, held_out: list[Trace], position: Position) -> TrainConfig:
     """Resolve the last settings, and record them all."""
+    if plan.is_timed and not plan.record.paces:
+        data.course.revise(position.step)
+        if plan.config.stage2_share is None and plan.config.stage2_start_step == plan.config.num_steps:
+            log.info("Stage 2 is left out, since one step would take %.0f seconds.", data.course.costs.steps[2])
     steps = (plan.config.num_steps or 0) - plan.start.step
     if steps < 1:
         raise UserError(f"The run in {plan.folder.path} has reached step {plan.start.step}. Raise --num_steps.")
-    intervals = {
-        "report_interval": max(steps // sizing.REPORTS, 1),
-        "checkpoint_interval": max(steps // CHECKPOINTS, 1),
-    }
-    config = plan.resolve(**intervals)
+    # A validation can cost several steps, so a short run reports less often.
+    validation = sum(int(trace.mask.sum()) for trace in held_out) * plan.world.size / data.forecast.step_targets / 2
+    spacing = math.ceil(validation / VALIDATION_SHARE / REPORTS_PER_VALIDATION) * plan.is_timed
+    report_interval = round_up(max(steps // REPORTS, spacing, 1), plan.config.unroll_interval)
+    config = plan.resolve(report_interval=report_interval, checkpoint_interval=max(steps // CHECKPOINTS, 1))
     if config.stage2_start_step > config.num_steps:
         log.warning(
             "The run ends before --stage2_start_step=%d, so its learning rate does not finish decaying and it has no "

@@ -27,10 +27,9 @@ from speculator.storage.locate import check_fit, find_checkpoint, find_speculato
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
 from speculator.training.traces.runner import Runner
-from speculator.training.traces.sources import TraceSource, sample_of
+from speculator.training.traces.sources import SAMPLES_PER_DIMENSION, TraceSource, sample_of
 
 log = logging.getLogger(__name__)
-SAMPLES_PER_DIMENSION = 8
 
 
 @dataclass(frozen=True)

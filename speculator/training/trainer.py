@@ -15,6 +15,7 @@ from fms_fsdp.optim.replica import Replica
 from speculator.drafters.interface import Drafter
 from speculator.settings.train import TrainConfig
 from speculator.training.objective.alignment import Objective, align, chain_passes
+from speculator.training.plan.recipes import muon_rows
 from speculator.training.traces.sources import Part
 
 
@@ -37,11 +38,14 @@ class Trainer:
     ) -> None:
         self.world = world
         self.objective = Objective(drafter, head, config, token_counts)
-        self.replica = Replica(self.objective, config, self.world)
+        self.replica = Replica(self.objective, config, self.world, muon_rows(config))
 
-    def step(self, parts: list[Part], learning_rate: float, stopwatch: Stopwatch | None = None) -> StepResult:
+    def step(
+        self, parts: list[Part], learning_rate: float, stopwatch: Stopwatch | None = None, unrolls: bool = True
+    ) -> StepResult:
+        """Unless it `unrolls`, only the first draft position is trained."""
         stopwatch = stopwatch or Stopwatch(self.world.device)
-        batches = [self.objective.align(part.text, part.seeds, part.as_served) for part in parts]
+        batches = [self.objective.align(part.text, part.seeds, part.as_served, unrolls) for part in parts]
         # Dividing by the step's own counts makes the loss the same however its rows are split.
         counts = self.world.sum(torch.stack([batch.valid.sum((0, 1)) for batch in batches]).sum(0))
         sums = torch.zeros(1 + 2 * len(counts), device=self.world.device)

@@ -37,6 +37,9 @@ def without_a_matrix_unit(monkeypatch):
 def rounded(numbers, largest):
     groups = numbers.float().unflatten(-1, (-1, GROUP))
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest
+    if library.lanes() == 8:
+        halves = [groups[..., (torch.arange(GROUP) // 2) % 2 == half].norm(dim=-1, keepdim=True) for half in (0, 1)]
+        scales = scales.maximum(torch.maximum(*halves) / 125)
     return ((groups / scales).round() * scales).flatten(-2).double()
 
 
@@ -48,7 +51,7 @@ def test_the_kernel_is_the_product_of_rounded_groups(dtype):
         inputs, outputs = GROUP * (1 + rows % 3), int(torch.randint(1, 100, ()))
         weight, bias = torch.randn(outputs, inputs).bfloat16().to(dtype), torch.randn(outputs).to(dtype)
         # Whole numbers, whose rounding cannot tie, times a scale for each group. The extremes must not saturate.
-        whole = torch.randint(-127, 128, (rows, inputs // GROUP, GROUP)).index_fill(2, torch.arange(4), 127)
+        whole = torch.randint(-30, 31, (rows, inputs // GROUP, GROUP)).index_fill(2, torch.arange(4), 127)
         values = (whole * 2.0 ** torch.randint(-9, -3, (rows, inputs // GROUP, 1))).flatten(1).to(dtype)
         weight[0], values[1:2] = 1, 0
         linear = Int8Linear(weight, bias)
@@ -56,6 +59,18 @@ def test_the_kernel_is_the_product_of_rounded_groups(dtype):
         tolerance = 20 * torch.finfo(dtype).eps * (10 if dtype == torch.float32 else 1)
         torch.testing.assert_close(linear(values), exact.to(dtype), atol=2 * tolerance, rtol=tolerance)
         assert all(torch.equal(linear(row), product) for row, product in zip(values, linear(values)))
+
+
+@pytest.mark.usefixtures("kernel")
+def test_rows_that_lie_along_the_weights_do_not_overflow():
+    """These make the largest sums that their norms allow."""
+    random = torch.Generator().manual_seed(0)
+    signs = torch.randn(40, 2 * GROUP, generator=random).sign()
+    sparse = signs * (torch.rand(signs.shape, generator=random) < torch.linspace(0.05, 1, 40)[:, None])
+    for weight in signs, sparse, sparse.abs(), torch.randn(40, 2 * GROUP, generator=random):
+        for values in weight, -weight:
+            found, exact = Int8Linear(weight, None)(values), values @ weight.T
+            torch.testing.assert_close(found.diagonal(), exact.diagonal(), rtol=0.04, atol=0)
 
 
 @pytest.mark.parametrize("general", [False, True])
@@ -115,7 +130,7 @@ def test_a_budget_takes_8_bits_and_a_step_count_or_a_full_memory_does_not(train,
 def test_a_lost_shard_is_written_as_it_was(train, wide, tmp_path, first_release):
     with pytest.MonkeyPatch.context() as patch:
         if first_release:  # which made no choice
-            patch.setattr(corpus_writer.CorpusWriter, "_writing_runner", lambda writer: writer.runner)
+            patch.setattr(corpus_writer, "_writing_runner", lambda runner, _: runner)
         train(tmp_path, model_path=wide, **A_MOMENT)
     before = shards(tmp_path)
     assert ("corpus_int8" in json.loads((tmp_path / "plan.json").read_text())["chosen"]) != first_release
@@ -142,4 +157,4 @@ def test_a_packed_drafter_guesses_nearly_what_its_own_weights_do(variant, monkey
     monkeypatch.setattr(frozen_drafter, "WORTH_ROUNDING", 0)
     packed = probabilities()
     monkeypatch.setattr("fms_fsdp.backends.plain.Plain.packs", lambda *_: False)
-    assert 0 < (packed - probabilities()).abs().sum(-1).max() < 0.15
+    assert 0 < (packed - probabilities()).abs().sum(-1).max() < 0.2

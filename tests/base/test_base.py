@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from tiny import ARCHITECTURES, VOCAB_SIZE, tiny_base, tiny_model
 
-from fms_fsdp.base.generation import Request, Turn, generate, largest
-from fms_fsdp.base.models.footprint import Footprint
+from fms_fsdp.base.generation import Request, Turn, generate
+from fms_fsdp.base.generation.sampling import largest
 from fms_fsdp.base.trace import FINAL
 
 every_architecture = pytest.mark.parametrize("architecture", [*ARCHITECTURES, "gpt2", "gemma3_text", "mistral"])
@@ -66,10 +66,10 @@ def test_requests_that_take_over_finished_rows_get_what_they_would_alone(archite
         for row, (length, limit) in enumerate(random.integers(1, 9, (9, 2)).tolist())
     ]
     together = generate(base, requests, [1])
-    monkeypatch.setattr(Footprint, "rows_that_fit", lambda *_: 2)
-    with patch.object(base, "new_cache", wraps=base.new_cache) as new_cache:
+    monkeypatch.setattr(type(base.backend), "most_rows", 2)
+    with patch.object(base, "new_pool", wraps=base.new_pool) as new_pool:
         in_turn = generate(base, requests, [1])
-    assert new_cache.call_count == 1
+    assert new_pool.call_count == 1
     assert torch.equal(in_turn.tokens, together.tokens) and torch.equal(in_turn.mask, together.mask)
     read = F.pad(together.documents[:, 1:] == 0, (0, 1))
     for layer in 1, FINAL:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from tiny import save_tiny, tiny_model
 
+from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.fingerprint import model_fingerprint, model_version
 from fms_fsdp.base.loading.load import load_base, load_description
 from fms_fsdp.base.loading.names import canonical_name, split_revision
@@ -30,6 +31,11 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     return SimpleNamespace(old=old, new=new, refs=repository / "refs")
+
+
+def test_an_unpinned_name_can_be_resolved_to_its_commit(hub):
+    assert ModelFiles.named(NAME).pinned() == ModelFiles(NAME, NEW)
+    assert ModelFiles.named(hub.old).pinned() == ModelFiles(hub.old)
 
 
 @pytest.mark.parametrize("load", [load_base, load_description])

@@ -20,12 +20,13 @@ from mtp_models import (
 )
 from scipy.stats import chisquare
 
+from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.trace import FINAL, Trace
 from speculator.decoding.decoder import Sampling, decode, tokens_of
 from speculator.decoding.drafting import FrozenDrafter, Strategy
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
-from speculator.training.reporting import flops_per_target
+from speculator.training.plan.forecast import flops_per_target
 
 every_architecture = pytest.mark.parametrize("architecture", [*DEEPSEEK_LAYOUT, *QWEN_LAYOUT])
 each_layout = pytest.mark.parametrize("architecture", ["deepseek_v3", "qwen3_next"])
@@ -45,6 +46,14 @@ def trace_of(tokens, states, documents=None):
 
 def random_states(rows, length, seed=0):
     return torch.randn(rows, length, 32, generator=torch.Generator().manual_seed(seed))
+
+
+def test_a_head_asks_for_each_of_its_files_once_and_not_for_each_tensor(folder_of, monkeypatch):
+    (base, drafter), asked, find = opened(folder_of("deepseek_v3")), [], ModelFiles.find
+    monkeypatch.setattr(ModelFiles, "find", lambda files, name: asked.append(name) or find(files, name))
+    type(drafter).pretrained(base, drafter.shape)
+    shards = [name for name in asked if name.endswith(".safetensors")]
+    assert 0 < len(shards) <= len(set(shards)) + 1 < len(drafter.state_dict())
 
 
 @pytest.mark.parametrize("architecture", ["deepseek_v3", "glm4_moe"])

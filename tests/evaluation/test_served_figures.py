@@ -12,7 +12,7 @@ from tiny import tiny_base, tiny_tokenizer
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import speculator
-from fms_fsdp.base.generation import sample_top_k
+from fms_fsdp.base.generation.sampling import sample_top_k
 from fms_fsdp.data.prompts import read_prompts
 from speculator.cli import main
 from speculator.decoding.decoder import Sampling

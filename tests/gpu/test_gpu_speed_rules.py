@@ -231,6 +231,45 @@ def test_a_compiled_model_gives_transformers_tokens_or_makes_way(architecture, c
     assert [line.startswith("Compiling") for line in said] == [True] * (compiler == "wrong")
 
 
+def decode_as_the_compiler_fails():
+    base, said, calls = gpu_base(dtype=torch.float32), fallbacks(), []
+
+    def compiler(forward):
+        return lambda *args, **how: 1 / 0 if calls else forward(*args, **how)
+
+    with patch.object(torch, "compile", compiler):
+        base.compile()
+    calls.append("after the first check")
+    return tokens_of(decode(base, Strategy(), [5, 6, 7, 5, 6], Sampling(6))), said
+
+
+def test_compiled_blocks_that_fail_later_make_way_too():
+    (tokens, said), how = on_gpu(decode_as_the_compiler_fails), {"max_new_tokens": 6, "eos_token_id": VOCAB_SIZE}
+    assert tokens == tiny_model(num_hidden_layers=2).generate(torch.tensor([[5, 6, 7, 5, 6]]), **how)[0, 5:].tolist()
+    assert len(said) == 1 and said[0].startswith("Compiling the base model failed (ZeroDivisionError")
+
+
+def captures_of_a_mixture(capability):
+    base = gpu_base("mixtral")
+    assert base.graphs
+    for_a_token = base.active_parameters / len(base.blocks) * 2
+    with (
+        patch.object(torch.cuda, "get_device_capability", lambda *_: capability),
+        patch("fms_fsdp.base.models.fast_path.MOST_COPIED_BYTES", 4 * for_a_token),
+        spying(torch.cuda.CUDAGraph, "capture_end") as capture,
+    ):
+        counts = []
+        for rows in 2, 8:
+            generate(base, [Request([Turn([5], 4)], [row]) for row in range(rows)])
+            counts.append(capture.call_count - sum(counts))
+    return counts
+
+
+@pytest.mark.parametrize(("capability", "captures"), [((8, 0), [1, 0]), ((9, 0), [1, 1])])
+def test_a_batch_through_experts_is_captured_only_with_a_grouped_matmul(capability, captures):
+    assert on_gpu(captures_of_a_mixture, capability) == captures
+
+
 def guesses_with_and_without_graphs(family):
     """Along a text that crosses a bucket of the drafter's cache, and then along another in the same cache."""
     base, said = gpu_base(dtype=torch.float32), fallbacks()

@@ -36,7 +36,7 @@ from speculator.settings.train import PRESETS
 from speculator.training.corpus.answerer import answerer
 from speculator.training.corpus.prompts import LONGEST_QUESTION, TOP_K
 from speculator.training.plan.drafter_flags import new_shape
-from speculator.training.plan.estimate import ANSWERS, CHECKPOINT, CORPUS, STAGES
+from speculator.training.plan.estimate import ANSWERS, CHECKPOINT, CORPUS, STAGES, START
 from speculator.training.start import Start
 from speculator.training.traces.runner import LocalRunner
 from speculator.training.traces.sources import Generating, Passes, Reading, step_parts
@@ -45,7 +45,7 @@ from speculator.training.trainer import Trainer
 LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 SHAPES = {"llama3.1-8b": LLAMA_8B, "llama3.1-70b": LLAMA_70B | {"num_attention_heads": 64}}
 DATA = {"chat data": {"data_path": "DATA"}, "regenerate": {"data_path": "DATA", "regenerate": True}, "no data": {}}
-START, OWN_STAGE2 = "while starting the drafter", "in stage 2 with no data"
+OWN_STAGE2 = "in stage 2 with no data"
 PHASES = {"chat data": [STAGES[2]], "regenerate": [STAGES[2], ANSWERS], "no data": [OWN_STAGE2, CORPUS]}
 
 
@@ -61,6 +61,7 @@ def test_a_preset_peaks_below_70_gb_and_near_its_plan(preset, ranks, tmp_path):
         print(f"  {name:38}{peak / 1e9:8.1f}{planned.get(name, float('nan')) / 1e9:8.1f}")
     for data in DATA:
         assert peaks[data] <= 70e9 and planned[data] == pytest.approx(peaks[data], rel=0.15), data
+    assert planned[START] == pytest.approx(peaks[START], rel=0.15)
 
 
 class OneRank(World):
@@ -123,6 +124,7 @@ def measure_phases(preset, ranks, folder):
 
     length = config.seq_length + config.n_speculator_heads + 1
     chats, own = Chats(length, ASSUMED_PROMPT), Chats(length, plans["no data"].longest_prompt)
+    start = Start(config.drafter, new_shape(base.config, config))
     answer = answerer(runner, base.context_length, config.answer_length, 0)
     requests = [
         Request([Turn([1] * 40, LONGEST_QUESTION), Turn([2] * 8, config.answer_length)], [row])
@@ -131,9 +133,8 @@ def measure_phases(preset, ranks, folder):
     # A batch takes all its memory at its first token, so these may end after a few.
     with patch.multiple(base, logits=lambda hidden: ending_at_once(base.head(hidden)), end_tokens=frozenset([0])):
         measure(ANSWERS, lambda: answer([chats.prompt(row, 0).tokens.tolist() for row in range(BATCH_SIZE)], 0))
-        measure(CORPUS, lambda: runner.generate(requests, (), TOP_K))  # its states would outgrow --trace_gb
+        measure(CORPUS, lambda: runner.generate_each(requests, lambda *_: None, start.aux_layers, TOP_K))
 
-    start = Start(config.drafter, new_shape(base.config, config))
     passes = Passes(world, length, tuple({FINAL, *start.aux_layers}), as_served=True)
     reading = Reading(chats, runner, passes, 0)
     drafter = measure(START, lambda: start.build(base, None, reading, config, world))

@@ -17,7 +17,6 @@ def train_through(model, url, folder):
         trace = runner.generate([Request([Turn([1, 40, 41], 4 + row)], [row]) for row in range(3)], {2}, 10)
         assert all(states.is_cuda for states in trace.states.values())
         assert_plain_states(model, trace, {2}, tolerance=1e-3)
-        assert runner.generation_rate(2, 8, 10) > 0
     run = {**SMALL_RUN, **BRIEF, "drafter": "eagle3", "device": "cuda", "base_dtype": None, "evaluate": True}
     main(["train", *flags(**run, model_path=model, server=url, ckpt_save_path=folder, eval_prompts=1, eval_tokens=6)])
     return json.loads((folder / "evaluation.json").read_text())

@@ -45,6 +45,17 @@ def test_it_starts_vllm_trains_through_it_and_ends_it(tiny_folder, tmp_path):
     assert not psutil.pid_exists(int(process)) or psutil.Process(int(process)).status() == psutil.STATUS_ZOMBIE
 
 
+def test_the_server_gets_the_gpus_that_the_heads_divide_by_and_its_own_allocator(tiny_folder, tmp_path):
+    (tmp_path / "vllm").write_text(
+        f'#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES [$PYTORCH_CUDA_ALLOC_CONF] $*" > {tmp_path}/started'
+    )
+    (tmp_path / "vllm").chmod(0o755)
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    submit(tmp_path, *flags(model_path=tiny_folder), CUDA_VISIBLE_DEVICES="0,1,2,3,4,5", **allocator)
+    started = (tmp_path / "started").read_text()
+    assert started.startswith("0,1 [] ") and "--tensor-parallel-size 2 " in started
+
+
 def test_a_server_that_cannot_start_ends_the_job(tmp_path):
     done = submit(tmp_path, SERVE="false")
     assert done.returncode == 1 and "The server did not start" in done.stderr

@@ -2,7 +2,7 @@
 
 conda-forge's llama.cpp serves only the small Llama. For the rest, set LLAMA_CPP_BIN to the folder of a newer
 llama-server, and VLLM to the `vllm` program of an environment that also has this package.
-DSpark needs a vLLM with Triton.
+DSpark needs a vLLM with Triton, and the MLP needs 0.34 or later.
 """
 
 import json

@@ -147,7 +147,7 @@ def test_each_file_of_hidden_states_is_checked(tiny_folder, tmp_path):
     faults = {
         "not finite": lambda tensors: tensors["hidden_states"][1, 0, 3].fill_(torch.nan),
         "all zero": lambda tensors: tensors["hidden_states"][-1].zero_(),
-        r"shape \(4, 1, 32\)": lambda tensors: tensors.update(hidden_states=tensors["hidden_states"][1:]),
+        r"shape \(\d+, 1, 32\)": lambda tensors: tensors.update(hidden_states=tensors["hidden_states"][1:]),
         "of other tokens": lambda tensors: tensors["token_ids"].add_(1),
     }
     with extracting(tiny_folder, tmp_path) as server, runner_of(tiny_folder, server.url) as runner:
@@ -158,6 +158,9 @@ def test_each_file_of_hidden_states_is_checked(tiny_folder, tmp_path):
         writes = itertools.count()
         server.spoil = lambda tensors: next(writes) % 2 or tensors.clear()  # every other write fails
         torch.testing.assert_close(runner.generate(requests([0]), {-1}, 10).states, expected)
+        server.spoil, runner.server.connection.timeout = dict.clear, 0.5
+        with pytest.raises(UserError, match="it failed to write hidden states"):
+            answer(runner, {-1})
 
 
 def test_layers_that_are_not_what_they_are_said_to_be_are_refused(tiny_folder, tmp_path):

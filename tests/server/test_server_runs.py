@@ -10,10 +10,12 @@ import forked
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from serving import BRIEF, extracting, flags, stored_tokens
+from serving import BRIEF, assert_plain_states, extracting, flags, runner_of, stored_tokens
 from stand_in import Reply, StandIn
 from tiny import SMALL_RUN, save_tiny
 
+from fms_fsdp.base.generation import Request, Turn
+from fms_fsdp.base.trace import FINAL
 from speculator.cli import main
 from speculator.server.connection import KEY_VARIABLE
 from speculator.server.server_runner import CHECK_PROMPTS
@@ -65,6 +67,33 @@ def test_the_printed_command_has_the_layers_of_each_family(tiny_folder, tmp_path
         with StandIn(*shlex.split(capsys.readouterr().out)[1:]) as server:
             assert server.layers[-1] == 4 and (len(server.layers) > 1) == (family != "mlp")
             assert server.folder.parent == tmp_path / "a b"
+
+
+@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "Glm4MoeForCausalLM", "DeepseekV32ForCausalLM"])
+def test_no_command_is_printed_for_a_model_whose_states_vllm_cannot_extract(
+    architecture, tiny_folder, tmp_path, refusal
+):
+    config = json.loads((shutil.copytree(tiny_folder, tmp_path / "model") / "config.json").read_text())
+    (tmp_path / "model/config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
+    command = ["vllm", *flags(model_path=tmp_path / "model", hidden_states_path=tmp_path)]
+    assert f"cannot extract all the hidden states of {architecture}" in refusal(main, command)
+
+
+@pytest.mark.parametrize("gives_output", [True, False])
+def test_one_request_gives_an_answer_and_its_states_where_the_server_can(gives_output, tiny_folder, tmp_path):
+    requests = [Request([Turn([1, 40, 41], 3), Turn([7], 4 + row)], [row]) for row in range(3)]
+    with extracting(tiny_folder, tmp_path / "states", **SHAPE) as server, runner_of(tiny_folder, server.url) as runner:
+        server.gives_output, before = gives_output, len(server.requests)
+        assert_plain_states(tiny_folder, runner.generate(requests, {FINAL}, 10), {FINAL})
+    assert len(server.requests) - before == (6 if gives_output else 9)
+
+
+def test_a_server_that_has_a_drafter_gets_few_requests_and_no_top_k(tiny_folder):
+    with StandIn("serve", tiny_folder) as server:
+        server.metrics = "vllm:spec_decode_num_drafts_total 7"
+        with runner_of(tiny_folder, server.url, server_concurrency=None) as runner:
+            runner.generate([Request([Turn([1, 40], 3)], [0])], (), 10)
+    assert runner.concurrency == 32 and {request["top_k"] for request in server.requests} == {-1}
 
 
 def test_missing_layers_are_refused_with_the_command_that_works(tiny_folder, train, refusal, tmp_path):
@@ -132,7 +161,7 @@ def test_two_ranks_write_the_corpus_of_one_and_keep_it_when_they_resume(tiny_fol
         assert forked.finish(forked.start(2, main, command, log=log)) == [0, 0], log.read_text()
         shards = {path: path.stat().st_mtime_ns for path in (tmp_path / "two/corpus").iterdir()}
         assert forked.finish(forked.start(2, main, command, log=log)) == [0, 0], log.read_text()
-    assert len(shards) % 2 and shards == {path: path.stat().st_mtime_ns for path in (tmp_path / "two/corpus").iterdir()}
+    assert len(shards) > 1 and shards == {path: path.stat().st_mtime_ns for path in (tmp_path / "two/corpus").iterdir()}
     assert stored_tokens(tmp_path / "two/corpus") == stored_tokens(tmp_path / "one/corpus")
     together = [json.loads(line)["loss"] for line in (tmp_path / "two/metrics.jsonl").read_text().splitlines()]
     assert together == pytest.approx([line["loss"] for line in alone], rel=1e-3)

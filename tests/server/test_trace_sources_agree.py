@@ -7,7 +7,7 @@ from stand_in import StandIn
 from tiny import VOCAB_SIZE, save_tiny, tiny_base, tiny_tokenizer
 
 from fms_fsdp.backends.timing import Stopwatch
-from fms_fsdp.base.stored_traces import state_columns, write_trace
+from fms_fsdp.base.stored_traces import state_columns, write_traces
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.stream.corpus import Corpus
@@ -54,7 +54,7 @@ def test_reading_generating_and_replaying_through_each_runner(architecture, tmp_
 
     columns = state_columns(layers, "model")
     for number, trace in enumerate(traces):
-        write_trace(tmp_path / f"traces/{number}.arrow", trace, columns, identity)
+        write_traces(tmp_path / f"traces/{number}.arrow", [trace], columns, identity)
     replayed = Reading(Stream(opened(tmp_path / "traces"), 160, 0, columns), None, passes, 0)
     trace = replayed(range(1), stopwatch)[0].traced()
     assert any(span.is_prefix for span in trace.spans()) and len(list((tmp_path / "traces").glob("prefix_*"))) == 1

@@ -138,7 +138,7 @@ def test_a_new_run_obeys_a_flag_and_a_finished_one_refuses_it(flag, short_run, r
 
 
 def test_the_flags_that_change_the_algorithm_are_obeyed(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("fms_fsdp.optim.muon.BLOCK_ROWS", 8)
+    monkeypatch.setattr("speculator.training.plan.recipes.FEWEST_MUON_ROWS", 8)
     monkeypatch.setattr("speculator.training.objective.sampled_softmax.COMMON", 8)
     monkeypatch.setattr("speculator.training.objective.sampled_softmax.OTHERS", 8)
     flags = SHORT | {"sampled_softmax": False, "muon_blocks": False}

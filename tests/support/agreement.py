@@ -6,10 +6,10 @@ import pytest
 import torch
 from tiny import VOCAB_SIZE, tiny_model
 
-from fms_fsdp.base import generation
 from fms_fsdp.base.generation import Request, Turn, generate
 from fms_fsdp.base.loading.load import load_base
 from fms_fsdp.base.loading.options import BaseOptions
+from fms_fsdp.base.models.footprint import Footprint
 from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.mesh import World
@@ -58,9 +58,15 @@ def greedy(stock, prompt, count):
 
 
 def assert_generates(base, stock):
-    """Rows of different lengths that end at different times, and one that crosses 64 tokens on the way."""
-    turns = [Turn(TEXT[:3], 3, 0.0), Turn(TEXT[:61], 7, 0.0), Turn(TEXT[5:45], 5, 0.0)]
-    with patch.object(base, "end_tokens", frozenset()), patch("fms_fsdp.base.generation.PREFILL_TOKENS", 100):
+    """Rows of different lengths that end at different times, one that crosses 64 tokens on the way, and one that
+    takes over a finished row."""
+    turns = [Turn(TEXT[:3], 3, 0.0), Turn(TEXT[:61], 7, 0.0), Turn(TEXT[5:45], 5, 0.0), Turn(TEXT[9:11], 4, 0.0)]
+    with (
+        patch.object(base, "end_tokens", frozenset()),
+        patch("fms_fsdp.base.generation.rows.PREFILL_TOKENS", 100),
+        patch.object(type(base.backend), "most_rows", 3),
+        patch.object(Footprint, "batch", lambda _, rows, longest, *__: (min(rows, 3), 3 * 128)),
+    ):
         trace = generate(base, [Request([turn], [0]) for turn in turns], [LAYER])
     for row, turn in enumerate(turns):
         text = trace.tokens[row][trace.documents[row] == 0].tolist()
@@ -87,14 +93,14 @@ def assert_decodes(base, stock, count=48):
 
 
 def refilled(architecture, device, **changes):
-    """Checks ten requests in three rows, which go round the cache several times, against the stock model."""
+    """Checks ten requests in three rows, against the stock model."""
     stock, random = tiny_model(architecture, num_hidden_layers=2, **changes), torch.Generator().manual_seed(0)
     base = StaticModel.sharing_weights(tiny_model(architecture, num_hidden_layers=2, **changes).to(device))
     base.end_tokens = frozenset()
     sizes = torch.randint(1, 14, (10, 2), generator=random).tolist()
     requests = [Request([Turn([7, 8, 9, *range(20 + n, 20 + 2 * n)], new), Turn([5], 3)], [n]) for n, new in sizes]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generation, "rows_at_once", lambda *_: 3)
+        patch.setattr(type(base.backend), "most_rows", 3)
         trace = generate(base, requests, [1], top_k=1)
     for row, (own, new) in enumerate(sizes):
         tokens, made = trace.tokens[row][trace.documents[row] == 0], trace.mask[row].nonzero()[:, 0]

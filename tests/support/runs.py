@@ -3,9 +3,11 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import forked
 import numpy as np
@@ -77,8 +79,8 @@ class Workspace:
 
 
 def strike(kind, loop):
-    if kind.startswith("SIG"):
-        signal.raise_signal(signal.Signals[kind])
+    if "SIG" in kind:
+        signal.raise_signal(signal.Signals[kind.split()[-1]])
     elif kind == "do_ckpt":
         loop.folder.checkpoint_request.write_text("1\n")
     elif kind == "full disk":  # as near as one gets without mounting a file system: writes fail halfway
@@ -104,6 +106,8 @@ def work(flags, mishap=None):
         return step(loop, position, *arguments)
 
     Loop._step = eventful
+    if mishap and mishap[0].startswith("no disk"):
+        shutil.disk_usage = lambda _: SimpleNamespace(free=0)
     skip_slow_extras()
     main(["train", *flags])
 

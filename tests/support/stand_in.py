@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 OPENAI_FIELDS = {"model", "prompt", "max_tokens", "temperature", "seed", "top_p", "presence_penalty"}
 OPENAI_FIELDS |= {"frequency_penalty"}
-ENGINE_FIELDS = {"top_k", "min_p", "repetition_penalty", "return_token_ids", "stop_token_ids"}
+ENGINE_FIELDS = {"top_k", "min_p", "repetition_penalty", "return_token_ids", "stop_token_ids", "kv_transfer_params"}
 WRITE_SECONDS = 0.01
 
 
@@ -72,6 +72,7 @@ class StandIn(ThreadingHTTPServer):
     """A test may set `before(request)`, `after(reply)` and `spoil(tensors)` to make it misbehave."""
 
     request_queue_size = 512
+    gives_output, metrics = True, ""  # as a release that knows `include_output_tokens`, and has no drafter
 
     def __init__(self, *words, fields=OPENAI_FIELDS | ENGINE_FIELDS):
         self.options, self.fields = parse_command(list(map(str, words))), fields
@@ -117,7 +118,9 @@ class StandIn(ThreadingHTTPServer):
         with self.running:
             self.requests.append(request)
             tokens, reason = self._sample(request)
-            stream = residual_stream(self.model, prompt) if self.layers else None
+            with_output = request.get("kv_transfer_params", {}).get("include_output_tokens") and self.gives_output
+            saved = prompt + tokens[:-1] if with_output else prompt
+            stream = residual_stream(self.model, saved) if self.layers else None
         with_ids = request.get("return_token_ids")
         choice = {
             "text": self.tokenizer.decode(tokens, skip_special_tokens=True),
@@ -130,7 +133,7 @@ class StandIn(ThreadingHTTPServer):
             "model": self.name,
             "choices": [choice],
             "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(tokens)},
-            "kv_transfer_params": {"hidden_states_path": self._save(name, prompt, stream)} if stream else None,
+            "kv_transfer_params": {"hidden_states_path": self._save(name, saved, stream)} if stream else None,
         }
         self.after(reply)
         return reply
@@ -170,7 +173,8 @@ class StandIn(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._answer({"/health": dict, "/v1/models": lambda: {"object": "list", "data": self.server.cards}})
+        models = {"object": "list", "data": self.server.cards}
+        self._answer({"/health": dict, "/v1/models": lambda: models, "/metrics": lambda: self.server.metrics})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

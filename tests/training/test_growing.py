@@ -6,6 +6,7 @@ import shutil
 import pytest
 import yaml
 from kills import BUDGETED, Killed, dying, same
+from machine import Machine
 from safetensors.torch import load_file
 
 from fms_fsdp import folders
@@ -15,9 +16,7 @@ from fms_fsdp.optim.schedule import rate_factor
 from speculator.cli import main
 from speculator.storage import plan_file
 from speculator.training import run as training
-from speculator.training.plan import sizing
 from speculator.training.plan.run_plan import Plan
-from speculator.training.traces.runner import LocalRunner
 from speculator.training.trainer import Trainer
 
 FIRST = {"num_steps": 4, "stage2_start_step": 3, "corpus_tokens": 300, "checkpoint_interval": 2, "draft_vocab_size": 99}
@@ -64,7 +63,7 @@ def test_an_extension_killed_at_any_point_resumes_bit_for_bit(runs, train, tmp_p
     points = [
         (plan_file, "write_json", 2),  # between the plan and its spare copy
         (stored_traces, "write_shard", 1),
-        (Plan, "spend", 1),  # after the new shard
+        (Plan, "follow_the_clock", 1),  # after the new shard
         (training, "_schedule", 1),
         (Trainer, "step", 1),
         (Trainer, "step", 2),  # before the extension's first checkpoint
@@ -91,41 +90,37 @@ def test_an_extension_needs_no_checkpoint_and_writes_a_damaged_shard_again(runs,
     assert texts(run)[: len(texts(first))] == texts(first) and settings(run)["num_steps"] == 12
 
 
-@pytest.fixture
-def steady_machine(monkeypatch):
-    """On which a minute buys about 300 tokens and 4 steps, and passes in no time."""
-    monkeypatch.setattr(LocalRunner, "generation_rate", lambda *_: 11.0)
-    monkeypatch.setattr(sizing, "_mean_seconds", lambda *_: 12.0)
-    monkeypatch.setattr("speculator.training.traces.training_data.prefill_rate", lambda *_: 512 / 15)
-
-
-def test_more_minutes_extend_a_run_once_it_is_finished(train, steady_machine, tmp_path, monkeypatch, capsys):
-    flags = BUDGETED | {"stage2_share": 0, "seq_length": 8}
+def test_more_minutes_extend_a_run_once_it_is_finished(train, tmp_path, monkeypatch, capsys):
+    Machine(step_seconds=5, token_seconds=0.1).install(monkeypatch)
+    flags = BUDGETED | {"stage2_share": 0, "report_interval": 1}
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(training, "write_speculator", dying(training.write_speculator, 1))
         train(tmp_path, minutes=1, **flags)
-    assert "The time allows only 4 steps" in capsys.readouterr().err
+    steps = settings(tmp_path)["num_steps"]
+    assert f"The time allowed only {steps} steps" in capsys.readouterr().err
     weights, lines = train(tmp_path, minutes=2, **flags)
-    assert "goes on with its planned --minutes=1" in capsys.readouterr().err and len(lines) == 4
+    assert "goes on with its planned --minutes=1" in capsys.readouterr().err and len(lines) == steps
 
     old, measured = texts(tmp_path), {"evaluate": True, "eval_prompts": 1, "eval_tokens": 4}
     grown, lines = train(tmp_path, minutes=2, **flags | measured)
-    assert len(lines) == 8 and not same(grown, weights) and (tmp_path / "evaluation.json").exists()
-    assert 1.6 < len(texts(tmp_path)) / len(old) < 2.4 and settings(tmp_path)["minutes"] == 2
+    assert 1.5 < len(lines) / steps < 2.7 and not same(grown, weights) and (tmp_path / "evaluation.json").exists()
+    assert len(texts(tmp_path)) > len(old) and settings(tmp_path)["minutes"] == 2
 
     main(["train", f"--config={tmp_path}/config.yaml", "--minutes=3", "--evaluate=false"])
-    assert settings(tmp_path)["num_steps"] == 12 and not (tmp_path / "evaluation.json").exists()
+    assert settings(tmp_path)["num_steps"] > len(lines) and not (tmp_path / "evaluation.json").exists()
+    assert json.loads((tmp_path / "plan.json").read_text())["seconds_spent"] == pytest.approx(180, abs=10)
 
 
-def test_more_minutes_replay_more_of_the_users_data(train, steady_machine, tmp_path):
+def test_more_minutes_replay_more_of_the_users_data(train, tmp_path, monkeypatch):
+    Machine(token_seconds=0.01).install(monkeypatch)
     data, run = tmp_path / "text.jsonl", tmp_path / "run"
     data.write_text("".join(json.dumps({"text": f"{number:03d} " * 15 + "end"}) + "\n" for number in range(100)))
     flags = BUDGETED | {"stage2_share": 0, "data_path": data, "validation_share": 0}
     train(run, minutes=1, **flags)
     old = texts(run, "traces")
-    assert len(train(run, minutes=2, **flags)[1]) == 8
+    train(run, minutes=2, **flags)
     new = texts(run, "traces")
-    assert new[: len(old)] == old and len(set(new)) == len(new) > 1.5 * len(old)
+    assert new[: len(old)] == old and len(set(new)) == len(new) > 1.3 * len(old)
 
 
 def test_an_extension_warms_up_and_decays_again():

@@ -244,10 +244,10 @@ def test_data_with_nothing_to_draft_is_refused(tmp_path):
 def test_stage_2_is_left_out_of_a_budget_that_its_prompts_would_break(train, tmp_path, capsys, monkeypatch):
     random = np.random.default_rng(0)
     corpus_of(tmp_path, [{"tokens": random.integers(2, 200, 400), "mask": np.arange(400) > 380} for _ in range(20)])
-    monkeypatch.setattr("speculator.training.traces.sources.prefill_rate", lambda *_: 100.0)
+    monkeypatch.setattr("speculator.training.plan.forecast.Forecast.prefill", lambda _, tokens: tokens / 100)
     run = {**RUN, "num_steps": None, "stage2_start_step": None, "minutes": 0.02, "stage2_batch_size": 16}
     _, lines = train(tmp_path / "run", **run, data_path=tmp_path / "data")
-    assert {line["stage"] for line in lines} == {1} and "would take 61 seconds to read" in capsys.readouterr().err
+    assert {line["stage"] for line in lines} == {1} and "one step would take 61 seconds" in capsys.readouterr().err
 
 
 def test_a_step_holds_the_states_of_one_pass_at_a_time(train, tmp_path, monkeypatch):

@@ -8,6 +8,8 @@ import torch
 from runs import STEPS, Workspace
 from safetensors.torch import load_file
 
+from fms_fsdp.data.stream.shards import read_shard
+
 VARIED = {
     "mlp": {"optimizer": "muon"},
     "dflash": {"optimizer": "muon", "previous_token_rank": 4, "confidence_head": True, "draft_vocab_size": 100},
@@ -83,8 +85,11 @@ def test_ranks_share_the_writing_of_the_corpus(space):
     settings = {"data_path": None, "corpus_tokens": 400, "answer_length": 12, "generation_batch_size": 4}
     space.train("own-1", **settings)
     space.train("own-2", 2, sharding_strategy="fsdp", **settings)
-    shards = [{path.name for path in (space.folder / name / "corpus").iterdir()} for name in ("own-1", "own-2")]
-    assert shards[0] == shards[1] and len(shards[0]) > 1
+    one, two = (
+        [text["tokens"].tolist() for path in sorted(space.folder.glob(f"{name}/corpus/*")) for text in read_shard(path)]
+        for name in ("own-1", "own-2")
+    )
+    assert one == two and len(list(space.folder.glob("own-2/corpus/*"))) > 1
     assert space.metrics("own-2") == pytest.approx(space.metrics("own-1"), abs=1e-4)
 
 

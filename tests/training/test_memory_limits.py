@@ -7,8 +7,8 @@ import torch
 from tiny import tiny_base, tiny_model
 
 from fms_fsdp.backends import devices
-from fms_fsdp.base import generation
-from fms_fsdp.base.generation import Request, Turn, generate
+from fms_fsdp.backends.plain import Plain
+from fms_fsdp.base.generation import Request, Turn, batch, generate
 from fms_fsdp.base.models import footprint
 from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.stream.packing import TOKENS_PER_TARGET
@@ -61,35 +61,38 @@ def test_a_run_too_large_for_its_container_is_refused_before_the_weights_load(
     assert "may use 2.1" in message and cure in message
 
 
+def test_a_refused_run_can_be_tried_anyway(train, refusal, monkeypatch, tmp_path):
+    monkeypatch.setattr(Plain, "runtime_bytes", 1e15)
+    assert "--check_memory=false tries anyway" in refusal(train, tmp_path / "run")
+    assert len(train(tmp_path / "run", check_memory=False, num_steps=2, stage2_start_step=1)[1]) == 2
+
+
 def batch_sizes(monkeypatch, most=8):
-    sizes, run_batch = [], generation._Generation._run_batch
+    sizes, decode = [], batch._Generation._decode
 
-    def watched(self, numbers, size):
-        sizes.append(size)
-        if size > most:
+    def watched(self, jobs, *rest):
+        sizes.append(sum(map(bool, jobs)))
+        if sizes[-1] > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        run_batch(self, numbers, size)
+        decode(self, jobs, *rest)
 
-    monkeypatch.setattr(generation._Generation, "_run_batch", watched)
+    monkeypatch.setattr(batch._Generation, "_decode", watched)
     return sizes
 
 
 def test_generation_sizes_its_batches_by_their_tokens(monkeypatch):
     base, expected = tiny_base(), generate(tiny_base(), REQUESTS, [FINAL])
-    room = base.footprint.generating(2, 42, 1) / footprint.FREE_SHARE
-    monkeypatch.setattr(generation, "free_memory", lambda *_: room + 1)
+    room = base.footprint.generating(4, 2 * 64, 42, 1) / footprint.FREE_SHARE
+    monkeypatch.setattr(batch, "free_memory", lambda *_: room + 1)
     sizes = batch_sizes(monkeypatch)
     assert torch.equal(generate(base, REQUESTS, [FINAL]).tokens, expected.tokens)
-    assert sizes == [2]  # whose rows are refilled
-    monkeypatch.setattr(generation, "LONGEST_REFILL", 0)
-    assert torch.equal(generate(base, REQUESTS, [FINAL]).tokens, expected.tokens)
-    assert sizes[1] == 2 and max(sizes) > 2 and sum(sizes[1:]) == 8  # the short prompts go together
+    assert sizes[0] == 4 and sizes[-1] == 2  # the short prompts, and the long ones
 
 
 def test_generation_that_runs_out_of_memory_halves_its_batch(monkeypatch):
     expected, sizes = generate(tiny_base(), REQUESTS, [FINAL]), batch_sizes(monkeypatch, most=3)
     assert torch.equal(generate(tiny_base(), REQUESTS, [FINAL]).tokens, expected.tokens)
-    assert sizes[:3] == [8, 4, 2]
+    assert sizes[0] == 8 and sizes[1] <= 5 and max(sizes[3:]) <= 3
 
 
 def test_long_prompts_and_many_rows_are_read_in_parts(monkeypatch):
@@ -97,8 +100,8 @@ def test_long_prompts_and_many_rows_are_read_in_parts(monkeypatch):
     expected = stock.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)[0].tolist()
     passes, run = [], base.run
     monkeypatch.setattr(base, "run", lambda tokens, *rest: passes.append(tokens.numel()) or run(tokens, *rest))
-    for module in generation, decoder:
-        monkeypatch.setattr(module, "PREFILL_TOKENS", 16)
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 16)
+    monkeypatch.setattr(Plain, "prefill_tokens", 16)
     monkeypatch.setattr(footprint, "READ_TOKENS", 16)
     assert generate(base, [Request([Turn(prompt, 5)], [0]), *REQUESTS], top_k=1).tokens[0].tolist() == expected
     assert prompt + decoder.tokens_of(decoder.decode(base, Strategy(), prompt, decoder.Sampling(5))) == expected

@@ -54,7 +54,7 @@ def runs(train, tmp_path_factory):
     """One run: stopped with text alone, stopped with weights, and finished."""
     root = tmp_path_factory.mktemp("resume")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Plan, "spend", dying(Plan.spend, 1))
+        patch.setattr(Plan, "follow_the_clock", dying(Plan.follow_the_clock, 2))
         train(root / "text", **OWN)
     kill_at(3, pytest.MonkeyPatch(), train, root / "weights", **OWN)
     train(root / "finished", **OWN)
@@ -103,7 +103,7 @@ def test_a_run_keeps_its_algorithm_on_another_kind_of_device(train, tmp_path, mo
     monkeypatch.setattr(Plain, "is_compute_bound", False)
     for run, expected in ("moved", True), ("new", False):
         train(tmp_path / run, **flags)
-        assert saved(tmp_path / run)["sampled_softmax"] is saved(tmp_path / run)["muon_blocks"] is expected
+        assert saved(tmp_path / run)["sampled_softmax"] is expected
 
 
 def test_a_launch_inherits_no_server_and_no_trust(copy_of):

@@ -12,7 +12,7 @@ from tiny import save_tiny, tiny_model
 from fms_fsdp.data.stream.index import answer_starts
 from fms_fsdp.data.stream.shards import Shard, read_shard, write_shard
 from speculator.commands import train as train_command
-from speculator.training.corpus.writer import every_family_layers
+from speculator.training.plan.drafter_flags import every_family_layers
 
 REPLAY = {
     "num_steps": 4,
@@ -67,15 +67,6 @@ def test_a_replay_loads_no_block(finished, halfway, train, tmp_path, monkeypatch
     assert len(train(tmp_path / "next", **REPLAY, data_path=halfway / "corpus")[1]) == 4
 
 
-def test_replay_tokens_must_fit_in_trace_gb_and_on_the_disk(train, refusal, tmp_path, monkeypatch):
-    (tmp_path / "data.txt").write_text("Some text to read. " * 50)
-    run = {**REPLAY, "data_path": tmp_path / "data.txt", "corpus_tokens": None, "replay_tokens": 500}
-    assert "take 3.2e-05 GB. --trace_gb allows 3e-05" in refusal(train, tmp_path / "run", **run, trace_gb=3e-5)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3e4))
-    assert "has room for 2.4e-05" in refusal(train, tmp_path / "run", **run)
-    assert not (tmp_path / "run/traces").exists()
-
-
 def test_the_corpus_keeps_only_the_layers_that_the_disk_has_room_for(train, finished, tmp_path, monkeypatch, capsys):
     def columns(run):
         return len(Shard(run / "corpus/shard_000000.arrow").columns)
@@ -84,7 +75,9 @@ def test_the_corpus_keeps_only_the_layers_that_the_disk_has_room_for(train, fini
         monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
         train(tmp_path / name, **REPLAY)
     assert [columns(run) for run in (finished[0], tmp_path / "less", tmp_path / "none")] == [4, 1, 0]
-    assert capsys.readouterr().err.count("more than --trace_gb or the disk allows") == 1
+    assert "runs again in every step" not in capsys.readouterr().err  # the last has them in memory
+    train(tmp_path / "no room", **REPLAY, trace_gb=0)
+    assert "runs again in every step" in capsys.readouterr().err
     assert len(every_family_layers(tiny_model(num_hidden_layers=30).config)) == 8
 
 

@@ -80,6 +80,13 @@ def test_num_steps_extends_a_budgeted_run(family, train, tmp_path):
     assert train(tmp_path, num_steps=steps + 1, **unset)[1][-1]["step"] == steps + 1
 
 
+def test_steps_that_do_not_unroll_train_the_first_position_as_the_others_do(train, tmp_path):
+    flags = {"drafter": "eagle3", "num_steps": 3, "stage2_start_step": 3}
+    (_, every), (_, third) = (train(tmp_path / str(n), **flags, unroll_interval=n) for n in (1, 3))
+    assert [len(line["loss_by_depth"]) for line in third] == [1, 1, 3]
+    assert third[0]["loss"] == pytest.approx(every[0]["loss_by_depth"][0], rel=0.01)
+
+
 def test_accumulation_gives_the_losses_of_one_large_batch(train, tmp_path):
     exact = {"base_dtype": "fp32", "param_dtype": "fp32"}  # some processors default to bfloat16
     _, large = train(tmp_path / "large", batch_size=4, stage2_batch_size=8, **exact)

@@ -10,6 +10,7 @@
 
 /* The sums of so many heads for so many slots stay in the registers. */
 enum { MOST_HEADS = 4, SLOTS = LANES / 4 };
+enum { PAGE = 32 }; /* slots */
 
 /* Strides count numbers. A head's slots lie side by side, and their count and all widths are multiples of LANES. */
 struct attention {
@@ -25,7 +26,16 @@ struct attention {
     float *result; /* [rows, tokens, heads, value width], contiguous */
     int64_t rows, key_heads, group, tokens, slots, key_width, value_width;
     int64_t bytes; /* of a cached number: 2 for bfloat16, 4 for float32 */
+    const int64_t *pages; /* if the cache's rows are pages: [rows, slots / PAGE], those that each row holds */
 };
+
+/* Where a block of slots starts among the keys or the values of a head, in numbers. */
+INLINE int64_t place(const struct attention *call, int64_t row, uint64_t block, int64_t stride, int64_t width)
+{
+    if (!call->pages)
+        return row * stride + block * LANES * width;
+    return call->pages[(row * call->slots + block * LANES) / PAGE] * stride + block * LANES % PAGE * width;
+}
 
 /* The sum of each of LANES vectors, which are overwritten. */
 INLINE floats sums_of(floats *vectors)
@@ -101,18 +111,18 @@ INLINE void attend_heads(
     const struct attention *call, const struct token *token, int64_t first, int heads, floats *scores, int bytes)
 {
     const int64_t row = token->row, width = call->value_width, count = token->count, *seen = token->seen;
-    const int64_t key_block = LANES * call->key_width * bytes, value_block = LANES * width * bytes;
     const float *query =
         call->query + row * call->query_row + first * call->query_head + token->number * call->query_token;
-    const char *keys = call->keys + (row * call->key_row + first / call->group * call->key_head) * bytes;
-    const char *values = call->values + (row * call->value_row + first / call->group * call->value_head) * bytes;
+    const char *keys = call->keys + first / call->group * call->key_head * bytes;
+    const char *values = call->values + first / call->group * call->value_head * bytes;
     float *result =
         call->result + ((row * call->tokens + token->number) * call->key_heads * call->group + first) * width;
     const char *next_keys = keys + call->key_head * bytes; /* which this thread most likely does next */
 
     for (int64_t at = 0; at < count; at++) {
         floats *block = scores + at * heads;
-        const char *own = keys + seen[at] * key_block, *ahead = values + seen[at] * value_block;
+        const char *own = keys + place(call, row, seen[at], call->key_row, call->key_width) * bytes;
+        const char *ahead = values + place(call, row, seen[at], call->value_row, width) * bytes;
         score_block(heads, block, query, call->query_head, own, ahead, call->key_width, bytes);
         UNROLLED(head, heads) block[head] = block[head] * *call->scale + token->mask[seen[at]];
     }
@@ -120,7 +130,8 @@ INLINE void attend_heads(
         softmax(scores + head, count, heads);
     memset(result, 0, heads * width * sizeof(float));
     for (int64_t at = 0; at < count; at++) {
-        const char *own = values + seen[at] * value_block, *ahead = next_keys + seen[at] * key_block;
+        const char *own = values + place(call, row, seen[at], call->value_row, width) * bytes;
+        const char *ahead = next_keys + place(call, row, seen[at], call->key_row, call->key_width) * bytes;
         add_values(heads, result, scores + at * heads, own, ahead, width, bytes);
     }
 }

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from fms_fsdp.backends.graphs import Graphs, Replay, States
-from fms_fsdp.backends.plain import Linear, Plain
+from fms_fsdp.backends.plain import Linear, Pages, Plain
 from fms_fsdp.backends.x86 import library
 from fms_fsdp.backends.x86.linear import GROUP, Int8Linear, PanelLinear
 from fms_fsdp.backends.x86.recording import Recording
 
 # On more queries torch's kernel is the quicker, if at least this share of its work is not on hidden slots.
 MANY_QUERIES, DENSE = 128, 0.4
-HIDDEN = -1e30  # as in attention.c
+HIDDEN, PAGE = -1e30, 32  # as in attention.c
 
 
 class X86(Plain):
@@ -38,21 +38,34 @@ class X86(Plain):
         return dtype in library.DTYPES and all(width % self.slot_block == 0 for width in head_widths)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-        if mask is None or not self._suits_attention(query, key, value, mask):
+        if mask is None or mask.shape[3:] != key.shape[2:3] or not self._suits_attention(query, key, value, mask):
             return super().attention(query, key, value, mask, scale)
-        rows, heads, tokens, _ = query.shape
-        if tokens > MANY_QUERIES:
+        if (tokens := query.shape[2]) > MANY_QUERIES:
             visible = mask > HIDDEN
             filled = int(visible.flatten(0, 2).any(0).nonzero()[-1]) + 1
             if visible.count_nonzero() > DENSE * len(mask) * tokens * filled:
                 return super().attention(query, key[:, :, :filled], value[:, :, :filled], mask[..., :filled], scale)
-        _, key_heads, slots, key_width = key.shape
+        return self._attend(query, key, value, mask, scale)
+
+    def paged_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, pages: Pages
+    ) -> Tensor:
+        is_whole = mask.shape[3] == pages.table.shape[1] * PAGE and len(key) == len(value) == len(pages.places)
+        if key.shape[2] == PAGE and is_whole and self._suits_attention(query, key, value, mask):
+            return self._attend(query, key, value, mask, scale, pages.table)
+        return super().paged_attention(query, key, value, mask, scale, pages)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, table: Tensor | None = None
+    ) -> Tensor:
+        rows, heads, tokens, key_width = query.shape
+        key_heads, slots = key.shape[1], mask.shape[3]
         wide, mask = query.float(), mask.float()
         output = wide.new_empty(rows, tokens, heads, value.shape[3])
         arguments: list[library.Argument] = [wide, *wide.stride()[:3], key, *key.stride()[:2]]
         arguments += [value, *value.stride()[:2], mask, mask.stride(0) if len(mask) > 1 else 0, mask.stride(2)]
         sizes = rows, key_heads, heads // key_heads, tokens, slots, key_width, value.shape[3], key.element_size()
-        library.call("attend", *arguments, library.constant(scale), output, *sizes)
+        library.call("attend", *arguments, library.constant(scale), output, *sizes, 0 if table is None else table)
         return output.to(query.dtype)
 
     def _suits_attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
@@ -60,7 +73,8 @@ class X86(Plain):
         return (
             mask.is_floating_point()
             and len(mask) in (1, rows)
-            and mask.shape[1:] == (1, tokens, key.shape[2])
+            and mask.shape[1:3] == (1, tokens)
+            and key.shape[3] == query.shape[3]
             and key.dtype == value.dtype in library.DTYPES
             and query.stride(3) == mask.stride(3) == 1
             and all(half.stride()[2:] == (half.shape[3], 1) for half in (key, value))

@@ -2,6 +2,9 @@
  *
  * A batch of rows is bound by arithmetic, and a lane multiplies four bytes at once. The groups keep a model's few huge
  * activations from drowning the rest. A row's result does not depend on the rows beside it.
+ *
+ * AVX2 sums a group in two halves of 16 bits, which halves its multiplications. A sum may wrap on the way, but by the
+ * Cauchy-Schwarz inequality it ends in range: the scales keep a half's norm under 256 here, and under 128 in a weight.
  */
 #include <stdlib.h>
 
@@ -10,6 +13,7 @@
 enum { GROUP = 64, TILE_ROWS = LANES == 16 ? 8 : 4 };
 /* A block of rows stays in the second-level cache while all panels pass over it. */
 enum { BLOCK_ROWS = 128 };
+enum { LARGEST = 127, LONGEST_HALF = 253 }; /* rounding adds up to 2.83 to a half's norm */
 
 /* A group of inputs for 2 * LANES outputs. Each lane holds four weights, to which `zero` was added. */
 struct weights {
@@ -39,28 +43,49 @@ INLINE ints add_quads(ints sums, words weights, int32_t values)
     ints repeated = values - (ints){0};
 #ifdef __AVX512F__
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(repeated));
-    return sums;
-#else
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)repeated);
-    return sums + (ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#else /* with intrinsics, gcc holds the sums twice and spills them */
+    ints pairs;
+    __asm__("vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0" : "+x"(sums), "=&x"(pairs) : "x"(weights), "x"(repeated));
 #endif
+    return sums;
+}
+
+INLINE floats total_of(ints sums)
+{
+#ifndef __AVX512F__
+    sums = (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+#endif
+    return __builtin_convertvector(sums, floats);
+}
+
+/* Lanes 0 and 2 get the sums over the first two, and the last two, of every four lanes. */
+INLINE floats by_half(floats values)
+{
+    values += swapped(values, 1);
+    return values + swapped(values, 4);
 }
 
 INLINE void quantize(struct values *group, const char *values, int32_t zero, int bytes)
 {
     typedef int8_t chars __attribute__((vector_size(LANES), aligned(1), may_alias));
-    floats peaks = all(1e-30f), totals = {0};
+    floats peaks = all(1e-30f), totals = {0}, squares = {0};
     for (int at = 0; at < GROUP; at += LANES) {
         floats sizes = (floats)((words)load_vector(values, at, bytes) & 0x7fffffff);
         peaks = where(sizes > peaks, sizes, peaks);
+        squares += sizes * sizes;
     }
-    group->scale = largest_of(peaks) / 127;
+    group->scale = largest_of(peaks) / LARGEST;
+    if (LANES == 8) {
+        float least = _mm_cvtss_f32(_mm_sqrt_ss(_mm_set_ss(largest_of(by_half(squares))))) / LONGEST_HALF;
+        group->scale = least > group->scale ? least : group->scale;
+    }
     for (int at = 0; at < GROUP; at += LANES) {
         floats whole = rounded(load_vector(values, at, bytes) * (1 / group->scale));
         *(chars *)(group->quads + at / 4) = __builtin_convertvector(__builtin_convertvector(whole, ints), chars);
         totals += whole;
     }
-    group->start = -zero * (int32_t)sum_of(totals);
+    ints halves = -zero * __builtin_convertvector(by_half(totals), ints);
+    group->start = LANES == 8 ? (uint16_t)halves[0] | (uint32_t)halves[2] << 16 : -zero * (int32_t)sum_of(totals);
 }
 
 /* `values` are [groups, TILE_ROWS]. Meanwhile it fetches `share` bytes of weights for each group, from `ahead` on. */
@@ -73,13 +98,16 @@ INLINE void tile(
         ints sums[TILE_ROWS][2];
         fetch(ahead, share);
         UNROLLED(row, TILE_ROWS) sums[row][0] = sums[row][1] = values[row].start - (ints){0};
+#ifdef __AVX512F__
 #pragma GCC unroll 1
+#else
+#pragma GCC unroll 16
+#endif
         for (int step = 0; step < GROUP / 4; step++)
             UNROLLED(row, TILE_ROWS) UNROLLED(half, 2)
                 sums[row][half] = add_quads(sums[row][half], weights->quads[step][half], values[row].quads[step]);
         UNROLLED(row, TILE_ROWS) UNROLLED(half, 2)
-            results[row][half] +=
-                __builtin_convertvector(sums[row][half], floats) * (weights->scales[half] * values[row].scale);
+            results[row][half] += total_of(sums[row][half]) * (weights->scales[half] * values[row].scale);
     }
 }
 

@@ -8,6 +8,7 @@ from fms_fsdp.backends.x86 import library
 
 GROUP = 64  # inputs that share a scale
 BYTES_IN_A_WEIGHT = 1 + 4 / GROUP
+LONGEST_HALF = 125
 
 
 class PanelLinear:
@@ -51,5 +52,8 @@ class Int8Linear(PanelLinear):
         self.more_arguments = self.dtype.itemsize, largest
         groups = panels.float().unflatten(3, (-1, GROUP)).permute(0, 3, 1, 2, 4)
         scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest
+        if library.lanes() == 8:  # and sums each half of a group in 16 bits, as int8.c explains
+            halves = groups.unflatten(4, (-1, 2, 2)).square().sum((4, 6)).sqrt()
+            scales = scales.maximum(halves.amax(-1, keepdim=True) / LONGEST_HALF)
         weights = (groups / scales).round_().add_(largest).byte().unflatten(4, (-1, 4)).permute(0, 1, 4, 2, 3, 5)
         return torch.cat([weights.flatten(2), scales.flatten(2).contiguous().view(torch.uint8)], dim=2)

@@ -1,6 +1,6 @@
 """Where the files of a named model are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,10 @@ class ModelFiles:
             if found := self.find(filename):
                 return found.parents[filename.count("/")]
         raise UserError(f"{self.repository} has no {self.gguf_file or CONFIG}. Check the name.")
+
+    def pinned(self) -> "ModelFiles":
+        """At the commit that its revision stands for now. A file that is cached then costs no request."""
+        return self if Path(self.repository).is_dir() else replace(self, revision=self.folder().name)
 
     def adapted_model(self) -> str | None:
         """If these files are an adapter alone, the name of the model that it goes on."""

@@ -13,6 +13,7 @@ from fms_fsdp.backends.fast_paths import first_line
 from fms_fsdp.base.models.architecture import ATTENTION, layer_types, rope_switch, within_reach
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.general import GeneralModel
+from fms_fsdp.base.models.general_cache import GeneralCache
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.models.parts import placeholder_tokens
 from fms_fsdp.base.models.static import StaticModel
@@ -50,6 +51,7 @@ def choose_path(base: StaticModel, general: bool = False) -> BaseModel:
     limits = {
         " Its cache cannot be used, so each new token runs the whole text again.": not model.caches,
         " It cannot be padded, so only prompts of one length share a batch.": not model.pads,
+        " Finished rows of a batch cannot be refilled.": model.pads and not model.refills,
         " Its cache cannot be rolled back, so drafts are measured along plain decoding.": not model.rolls_back,
     }
     notes = "".join(note for note, applies in limits.items() if applies)
@@ -69,7 +71,7 @@ def _why_not_fast(base: StaticModel, text: "_Probe") -> str:
 
 def _find_abilities(model: GeneralModel, text: "_Probe") -> None:
     """Each check relies on the abilities before it, and on none after it."""
-    model.extends = model.pads = model.rolls_back = False
+    model.extends = model.pads = model.rolls_back = model.refills = False
     most = max(text.tolerance, LENIENT)
     decoding, _ = text.error(text.token_by_token)
     model.caches = decoding <= most
@@ -78,6 +80,7 @@ def _find_abilities(model: GeneralModel, text: "_Probe") -> None:
         setattr(model, ability, True)
         setattr(model, ability, not text.fault(check, tolerance))
     model.rolls_back &= model.extends and model.caches
+    model.refills = model.pads and not text.fault(text.refilled, tolerance)
 
 
 @torch.no_grad()
@@ -199,8 +202,24 @@ class _Probe:
         *parts, end = rows.tensor_split([DECOY - 2, DECOY + COMPARED, DECOY + self.past], dim=1)
         seen = [self._feed(cache, part, (0, DECOY)) for part in parts]
         yield seen[1][1, -COMPARED:], COMPARED
+        assert isinstance(cache, GeneralCache)
         cache.keep_rows(torch.tensor([1]))
         yield torch.cat([self._feed(cache, token, (DECOY,))[0] for token in end[1:].split(1, dim=1)]), self.length
+
+    def refilled(self) -> Iterator[tuple[Tensor, int]]:
+        """In a row that held a decoy. Its neighbour then starts anew too, so the decoy's slots are dropped."""
+        cache, both = GeneralCache(self.length), self.tokens.expand(2, -1)
+
+        def feed(tokens: Tensor) -> Tensor:
+            return self.base.run(tokens, tokens * 0, None, cache)[FINAL][1]
+
+        feed(self.decoy.expand(2, -1))
+        cache.restart([1])
+        yield torch.cat([feed(token) for token in both[:, :COMPARED].split(1, dim=1)]), COMPARED
+        cache.restart([0])
+        for part in both[:, COMPARED : COMPARED + 1], both[:, COMPARED + 1 : self.past]:
+            feed(part)
+        yield torch.cat([feed(token) for token in both[:, self.past :].split(1, dim=1)]), self.length
 
     def rolled_back(self) -> Iterator[tuple[Tensor, int]]:
         """After a chain of which two tokens were accepted: early, where the rest would show most, and at the end."""

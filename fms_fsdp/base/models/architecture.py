@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 COUNTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 CHOSEN = "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"
@@ -37,10 +38,15 @@ def expert_count(config: Any) -> int:
     return first_number(config, *COUNTS)
 
 
+def expert_share(config: Any) -> float:
+    """Of the experts, that a token passes through."""
+    count = expert_count(config)
+    return (first_number(config, *CHOSEN) or count) / count if count else 1.0
+
+
 def active_parameters(config: Any, blocks: Iterable[nn.Module]) -> float:
     """Those of the blocks that one token passes through. The blocks may be on the meta device."""
-    count = expert_count(config)
-    share = (first_number(config, *CHOSEN) or count) / count if count else 1.0
+    share = expert_share(config)
     return sum(
         weight.numel() * (share if "experts" in name.split(".") or "cond_ffn" in name else 1)
         for block in blocks
@@ -94,6 +100,11 @@ class LayerCache:
 def suits_fast_path(config: Any) -> bool:
     """A forecast, for estimates. The check at load decides."""
     return set(layer_types(config)) <= ATTENTION and rope_switch(config) == NEVER
+
+
+def has_fused_attention(config: Any) -> bool:
+    """gpt-oss, for one, has only the plain formula."""
+    return getattr(MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), "_supports_sdpa", True)
 
 
 def layer_types(config: Any) -> list[str]:

@@ -22,7 +22,6 @@ class KVCache:
         self.bucket = bucket
         self.capacity = round_up(capacity, bucket)
         self.length = 0
-        self.wrapped = False  # it has been full, and `length` is now only where the next pass writes
         self.slots = torch.empty(0, dtype=torch.long)  # those that the pass under way writes, on the device
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, [rows, heads, capacity, size]
         self.graphs: dict[Any, Any] = {}  # the passes that were captured on these tensors
@@ -33,7 +32,7 @@ class KVCache:
 
     @property
     def span(self) -> int:
-        return self.capacity if self.wrapped else round_up(self.length, self.bucket)
+        return round_up(self.length, self.bucket)
 
     @property
     def positions(self) -> Tensor:
@@ -55,11 +54,6 @@ class KVCache:
         if visible is None:
             return (torch.arange(self.span, device=self.slots.device) <= self.slots[:, None])[None]
         return F.pad(visible, (0, self.span - visible.shape[2]))
-
-    def wrap_if_full(self, start: int) -> None:
-        """Make a ring of the slots from `start` on. No row may still need the oldest of them."""
-        if self.length == self.capacity:
-            self.length, self.wrapped = start, True
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Fill one layer's newest slots, and return the keys and values that attention reads."""
@@ -101,25 +95,3 @@ class KVCache:
         self.extend(positions)
         for layer, pair in layers.items():
             self.write(layer, *pair)
-
-    def repeat(self, rows: int) -> None:
-        """Give a one-row cache, such as a shared prefix, to this many rows."""
-        self._positions = self._positions.repeat(rows, 1)
-        self.slots = torch.arange(self.length, device=self._positions.device)
-        prefixes, self.layers = self.layers, {}
-        for held in self.graphs, self._stacks, self._unused:
-            held.clear()
-        for layer, pair in prefixes.items():
-            self.write(layer, *(stored[:, :, : self.length].expand(rows, -1, -1, -1) for stored in pair))
-
-    def keep_rows(self, rows: Tensor) -> None:
-        """Make old row `rows[i]` row `i`. Only rows that move are copied. `rows` is on the host."""
-        moved = (rows != torch.arange(len(rows))).nonzero()[:, 0]
-        sources, moved = (upload(index, self._positions.device) for index in (rows[moved], moved))
-        self._positions[moved] = self._positions[sources]
-        self._positions = self._positions[: len(rows)]
-        filled = self.capacity if self.wrapped else self.length
-        for layer, (keys, values) in self.layers.items():
-            for stored in keys, values:
-                stored[moved, :, :filled] = stored[sources, :, :filled]
-            self.layers[layer] = keys[: len(rows)], values[: len(rows)]

@@ -32,6 +32,7 @@ class GeneralModel(BaseModel):
     caches = True  # it decodes a token at a time on its cache; otherwise each pass runs the whole text
     extends = True  # its cache also takes several tokens at once
     pads = True  # left-padded rows can share a pass; otherwise only rows of one length do
+    refills = True  # a new text can take over a row of its cache
 
     def __init__(self, name: str, model: Any, tokenizer: Any, layout: Layout) -> None:
         self.name, self.tokenizer, self.layout = name, tokenizer, layout
@@ -78,7 +79,7 @@ class GeneralModel(BaseModel):
     def continues_cache(self) -> bool:  # type: ignore[override]
         return self.caches and self.extends and rope_switch(self.config) >= self.context_length
 
-    def new_cache(self, capacity: int, rows: int = 1) -> KVCache:
+    def new_cache(self, capacity: int) -> KVCache:
         return GeneralCache(capacity)
 
     @torch.no_grad()

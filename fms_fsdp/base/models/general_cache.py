@@ -1,10 +1,12 @@
 """The general path's cache: transformers' own, for batches of rows that the model can run together."""
 
 import copy
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -13,6 +15,8 @@ from fms_fsdp.base.models.cache import KVCache
 
 # Older releases of transformers roll back attention and convolutions only.
 RECORDS_RECURRENT_STATES = hasattr(DynamicCache, "get_recurrent_states_to_keep")
+# The layers of transformers' cache that hold nothing but keys, values and recurrent states.
+RESTARTABLE = re.compile("(Dummy|Dynamic(SlidingWindow)?|LinearAttention(And(Full|SlidingWindow)Attention)?)Layer")
 
 
 @dataclass
@@ -42,6 +46,25 @@ class Batch:
             self.state.reorder_cache(upload(torch.tensor(staying), device))
             rows = [rows[at] for at in staying]
         self.rows, self._index = rows, None
+
+    def forget(self, places: list[int], slots: int, device: torch.device) -> None:
+        """Clear the recurrent states of the rows at these places, and drop the first so many slots of all."""
+        for layer in self.state.layers if self.state is not None else ():
+            if not RESTARTABLE.fullmatch(type(layer).__name__):
+                raise ValueError(f"it has a {type(layer).__name__}")
+            for states in (
+                *getattr(layer, "conv_states", {}).values(),
+                *getattr(layer, "recurrent_states", {}).values(),
+            ):
+                if states is not None:
+                    states.index_fill_(0, upload(torch.tensor(places, dtype=torch.long), device), 0)
+            if hasattr(layer, "cumulative_length_linear"):
+                layer.cumulative_length_linear.sub_(slots)
+            if getattr(layer, "keys", None) is not None and layer.keys.numel():
+                left = layer.get_seq_length() - slots
+                layer.keys, layer.values = layer.keys[..., -left:, :], layer.values[..., -left:, :]
+                if layer.is_sliding:
+                    layer.cumulative_length = left
 
     def record(self, tokens: int) -> None:
         """Have the next pass keep what it takes to undo this many tokens."""
@@ -75,6 +98,8 @@ class GeneralCache(KVCache):
         if not self.starts:
             self.tokens, self.starts = tokens.new_zeros(len(tokens) + 1, self.capacity), [0] * len(tokens)
         past, self.length = self.length, self.length + tokens.shape[1]
+        if self.length > self.tokens.shape[1]:
+            self.tokens = F.pad(self.tokens, (0, self.length))
         self.tokens[:-1, past : self.length] = tokens
         if real is not None and max(self.starts) >= past:  # so decoding makes no host sync here
             self.starts = (self.length - real.sum(1)).expand(len(tokens)).tolist()
@@ -111,7 +136,26 @@ class GeneralCache(KVCache):
         self.batches = copy.deepcopy(batches)
         self.append(tokens, None)
 
+    def restart(self, rows: list[int]) -> None:
+        """These rows begin a new text with their next token. Slots that are padding in every row are dropped."""
+        for row in rows:
+            self.starts[row] = self.length
+        unused = min(self.starts)
+        for batch in self.batches:
+            batch.crop(0)
+            first = min(self.starts[row] for row in batch.rows if row is not None)
+            if first < batch.length:
+                batch.forget(
+                    [at for at, row in enumerate(batch.rows) if row in rows], first - batch.start, self._device
+                )
+            batch.rows = batch.rows if first < batch.length else []
+            batch.start, batch.length = first - unused, batch.length - unused
+        self._drop_empty()
+        self.tokens, self.length = self.tokens.roll(-unused, dims=1), self.length - unused
+        self.starts = [start - unused for start in self.starts]
+
     def keep_rows(self, rows: Tensor) -> None:
+        """Make old row `rows[i]` row `i`."""
         kept = rows.tolist()
         self.tokens = self.tokens[upload(torch.tensor([*kept, -1]), self._device)]
         self.starts = [self.starts[row] for row in kept]

@@ -14,7 +14,7 @@ from torch import Tensor
 from fms_fsdp.backends.flash import PackedRows
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.description import Head
-from fms_fsdp.base.models.fast_path import FastPathModel, Visible, additive, attention
+from fms_fsdp.base.models.fast_path import FastPathModel, Visible, additive, attention, pages_of
 from fms_fsdp.base.models.ibm_config import translate
 from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.parallel.tensor_parallel import mark_split, split_experts
@@ -39,10 +39,12 @@ def _store(keys: Tensor, values: Tensor, layer: Any, _: Any, /, *, cache: KVCach
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, *_: Any, mask: Tensor | None, rows: PackedRows | None, **__: Any
+    queries: Tensor, keys: Tensor, values: Tensor, *_: Any, mask: Tensor | None, rows: PackedRows | None, **given: Any
 ) -> Tensor:
     """ibm-fms's own attention guesses the mask and the keys' layout from their shapes, and can guess wrong."""
-    return attention(None, queries.transpose(1, 2), keys, values, mask, packed_rows=rows)[0]
+    return attention(
+        None, queries.transpose(1, 2), keys, values, mask, packed_rows=rows, pages=pages_of(given["cache"])
+    )[0]
 
 
 register_attention_op(ATTENTION, _store, _attend)

@@ -60,6 +60,8 @@ class BaseModel(BaseDescription, ABC):
     layout: Layout
     # It runs on our static cache, and takes packed rows, shared prefixes and trees.
     fast_path = False
+    # Its attention reads a pool of pages where they lie, so a batch is sized by what its rows use.
+    reads_pages = False
     # Rejected drafts can be taken back out of its cache.
     rolls_back = True
     # A text that is run in parts gets the states of one pass over it all.
@@ -72,7 +74,7 @@ class BaseModel(BaseDescription, ABC):
     _passes = 0
 
     @abstractmethod
-    def new_cache(self, capacity: int, rows: int = 1) -> KVCache: ...
+    def new_cache(self, capacity: int) -> KVCache: ...
 
     @abstractmethod
     def run(
@@ -192,7 +194,8 @@ class BaseModel(BaseDescription, ABC):
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(self.config, self.embedding.dtype, self.device, self.layout.tp_size, self.fast_path)
+        where = self.embedding.dtype, self.device, self.layout.tp_size
+        return Footprint(self.config, *where, self.fast_path, self.reads_pages, self._cache_dtype)
 
     def stock_generate(
         self, prompt: list[int], max_new_tokens: int, temperature: float, top_p: float = 1, top_k: int = 0

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache
 
-from fms_fsdp.backends.fast_paths import agrees
+from fms_fsdp.backends.devices import is_out_of_memory
+from fms_fsdp.backends.fast_paths import agrees, report_failure
 from fms_fsdp.backends.flash import PackedRows
 from fms_fsdp.backends.layers import with_forwards
 from fms_fsdp.base.models.architecture import NEVER, head_width
 from fms_fsdp.base.models.cache import KVCache
-from fms_fsdp.base.models.fast_path import MOST_CAPTURED_TOKENS, FastPathModel, Visible, additive, attention
+from fms_fsdp.base.models.fast_path import MOST_CAPTURED_TOKENS, FastPathModel, Visible, additive, attention, pages_of
 from fms_fsdp.base.models.general import GeneralModel
-from fms_fsdp.base.models.interface import Layout
+from fms_fsdp.base.models.interface import Layout, States
 from fms_fsdp.base.trace import FINAL
 
 # All blocks share one compiled function for each kind of shape, though each has its own number.
@@ -48,12 +49,12 @@ class StaticModel(FastPathModel, GeneralModel):
         super().__init__(name, model, tokenizer, layout)
         parameters = inspect.signature(type(self.decoder).forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
-        self._takes_our_attention = (
+        self.takes_our_attention = (
             model._supports_attention_backend
             and self.config._attn_implementation == "sdpa"
             and not getattr(self.config, "attn_logit_softcapping", None)
         )
-        if self._takes_our_attention:
+        if self.takes_our_attention:
             widths = map(head_width, self.config.per_layer_config)
             self.skips_hidden_slots = self.backend.skips_hidden_slots(widths, self.embedding.dtype)
         self._compiled: dict[nn.Module, Callable[..., Any]] = {}
@@ -71,10 +72,21 @@ class StaticModel(FastPathModel, GeneralModel):
         self._spare_cache = None
         vars(self).pop("graphs", None)  # so that they are checked again, on these kernels
 
+    def _eager_pass(self, *arguments: Any) -> States:  # type: ignore[override]
+        """A new shape compiles anew, and that can fail long after the first check."""
+        try:
+            return super()._eager_pass(*arguments)
+        except Exception as failure:
+            if not self._compiled or is_out_of_memory(failure):
+                raise
+            report_failure("Compiling the base model", failure)
+            self._compiled = {}
+        return super()._eager_pass(*arguments)
+
     def _sample_states(self) -> list[Tensor]:
         tokens, documents = self._sample()
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
-        cache = self.new_cache(tokens.shape[1], len(tokens))
+        cache = self.new_cache(tokens.shape[1])
         states = [self.read(tokens, documents, tokens >= 0).states[FINAL]]
         for part in slice(-1), slice(-1, None):
             states.append(self.run(tokens[:, part], positions[:, part], None, cache)[FINAL])
@@ -87,7 +99,7 @@ class StaticModel(FastPathModel, GeneralModel):
     @property
     def _longest_flash(self) -> int:
         """The flash kernel knows no chunks."""
-        return self._length("attention_chunk_size") if self._takes_our_attention else 0
+        return self._length("attention_chunk_size") if self.takes_our_attention else 0
 
     def _length(self, setting: str) -> int:
         return getattr(self.config, setting, None) or NEVER
@@ -104,6 +116,7 @@ class StaticModel(FastPathModel, GeneralModel):
         adapter = None if cache is None else CacheAdapter(cache, self.phantom_slots + cache.length - tokens.shape[1])
         masks = self._masks(positions, positions if cache is None else cache.positions, visible)
         arguments = {"attention_mask": masks, "position_ids": positions, self._cache_name: adapter}
+        arguments |= {"pages": pages} if (pages := pages_of(cache)) else {}
         # The host starts eager blocks sooner, and a prompt is waited for.
         is_prompt = cache is not None and (cache.length == tokens.shape[1] or tokens.shape[1] > MOST_CAPTURED_TOKENS)
         with self._our_code(compiled=not is_prompt):
@@ -122,7 +135,7 @@ class StaticModel(FastPathModel, GeneralModel):
     def _our_code(self, compiled: bool) -> Iterator[None]:
         """Our attention, and any compiled blocks."""
         with ExitStack() as stack:
-            if self._takes_our_attention:
+            if self.takes_our_attention:
                 stack.callback(setattr, self.config, "_attn_implementation", self.config._attn_implementation)
                 self.config._attn_implementation = ATTENTION
             if compiled and self._compiled:
@@ -135,7 +148,7 @@ class StaticModel(FastPathModel, GeneralModel):
         window, chunk = self._length("sliding_window"), self._length("attention_chunk_size")
         limited = keys.shape[1] > min(window, chunk)
         if visible is None:
-            if self._takes_our_attention and not limited:
+            if self.takes_our_attention and not limited:
                 return None
             visible = queries[:, :, None] >= keys[:, None, :]
         if not limited:

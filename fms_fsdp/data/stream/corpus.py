@@ -26,8 +26,16 @@ SAMPLED_CHATS, SAMPLED_TOKENS = 4096, 20_000_000
 
 class Corpus:
     def __init__(
-        self, options: DataOptions, tokenizer: Any, vocab_size: int, index_dir: Path, context_length: int = sys.maxsize
+        self,
+        options: DataOptions,
+        tokenizer: Any,
+        vocab_size: int,
+        index_dir: Path,
+        context_length: int = sys.maxsize,
+        files: Sequence[Path] = (),
     ):
+        """Of only these `files` of the data, if any are given."""
+        self.files = list(files)
         _check_special_tokens(options, vocab_size)
         self.options, self.vocab_size, self._context_length = options, vocab_size, context_length
         self.dataset_names = options.datasets or ("all",)
@@ -37,7 +45,7 @@ class Corpus:
         self._shard = functools.lru_cache(OPEN_SHARDS)(lambda dataset, shard: self._open(self._paths[dataset][shard]))
 
         sources = dataset_sources(options)
-        self._paths = [[path for path in find_files(source) if path.suffix == ".arrow"] for source in sources]
+        self._paths = [[path for path in files or find_files(source) if path.suffix == ".arrow"] for source in sources]
         reading = repr((self._identity, self._delimiters, options.col_name))
         indexer = Indexer(index_dir, self._open, vocab_size, context_length, reading)
         self._indexes = [indexer.index(paths, options.validation_share or 0) for paths in self._paths]
@@ -82,6 +90,10 @@ class Corpus:
             stop = min(stop or sys.maxsize, self._context_length)
         shard = self._shard(dataset, part.shards.item(document))
         return shard.read(part.numbers.item(document), columns, start, stop)
+
+    def place_of(self, dataset: int, part: Part, document: int) -> tuple[Path, int]:
+        """Its shard, and its number there."""
+        return self._paths[dataset][part.shards.item(document)], part.numbers.item(document)
 
     def documents(self, dataset: int) -> Iterator[Document]:
         """Every document that has tokens, training and held-out, in stored order."""

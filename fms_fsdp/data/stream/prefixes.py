@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import takewhile
 
 import numpy as np
 import xxhash
@@ -9,6 +10,11 @@ import xxhash
 # A shared prefix costs a forward pass and a file of its own. It must have so many tokens, or add so many to a shorter
 # one, and must spare the model so many in all.
 SHORTEST, SHORTEST_ADDITION, LEAST_SAVING = 64, 16, 1024
+
+
+def common_length(texts: Iterable[Iterable[int]]) -> int:
+    """Of the start that all share."""
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*texts)))
 
 
 def token_hash(tokens: np.ndarray) -> str:

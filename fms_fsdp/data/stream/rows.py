@@ -1,8 +1,9 @@
 """Training rows and prompts as pure functions of their number: resuming needs one integer, on any number of ranks."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.data.stream.index import Part, answer_starts
 from fms_fsdp.data.stream.order import Mixture, keyed, permute
-from fms_fsdp.data.stream.packing import Piece, drafted
+from fms_fsdp.data.stream.packing import Piece, States, drafted
 from fms_fsdp.errors import UserError
 
 
@@ -27,10 +28,16 @@ class Stream:
     """
 
     def __init__(
-        self, corpus: Corpus, length: int, seed: int, columns: dict[int, str] | None = None, held_out: bool = False
+        self,
+        corpus: Corpus,
+        length: int,
+        seed: int,
+        columns: dict[int, str] | None = None,
+        held_out: bool = False,
+        held: Mapping[Path, Sequence[States]] | None = None,
     ):
-        """`columns` are those of each layer's stored states, if they are wanted."""
-        self._corpus, self._seed, self._columns = corpus, seed, columns or {}
+        """If states are wanted, `columns` are those of each layer, or they are `held` for each shard's documents."""
+        self._corpus, self._seed, self._columns, self._held = corpus, seed, columns or {}, held
         # Tokens added to a row would have no values in the stored columns.
         self._bol, self._eol = (None, None) if columns else (corpus.options.bol_token, corpus.options.eol_token)
         self._body = length - (self._bol is not None) - (self._eol is not None)
@@ -85,11 +92,14 @@ class Stream:
         tokens, mask = text["tokens"], text.get("mask", np.ones(len(text["tokens"]), bool))
         cuts = self._corpus.prefixes.cuts(tokens[: mask.argmax()]) if part.chats[document] else ()
 
-        def states(first: int, last: int) -> dict[int, torch.Tensor]:
+        def states(first: int, last: int) -> Mapping[int, torch.Tensor]:
+            if self._held:
+                shard, number = self._corpus.place_of(dataset, part, document)
+                return self._held[shard][number](start + first, start + last)
             stored = self._corpus.read(dataset, part, document, [*self._columns.values()], start + first, start + last)
             return {layer: torch.tensor(stored[name]).view(torch.bfloat16) for layer, name in self._columns.items()}
 
-        return Piece(tokens, mask, cuts, states if self._columns else None)
+        return Piece(tokens, mask, cuts, states if self._columns or self._held else None)
 
     def prompt(self, i: int, length: int) -> Piece:
         """A chat up to one of its assistant's turns, or up to `length` tokens from within a plain document."""

@@ -296,10 +296,6 @@ def read_shard(path: Path, columns: Sequence[str] = ()) -> Iterator[Document]:
         yield shard.read(number, columns)
 
 
-def tokens_in(path: Path) -> int:
-    return sum(len(document["tokens"]) for document in read_shard(path))
-
-
 def is_intact(path: Path) -> bool:
     """Whether a shard is there and all of it can be read, so that its maker need not write it again."""
     try:

@@ -38,7 +38,8 @@ class TransformerShape(FamilyShape):
         heads = _choose_heads(config, width, settings.speculator_attention_heads, widest)
         # The base model splits only where its own feed-forward network does.
         ranks = math.gcd(most_ranks(config), _count(config, "intermediate_size"))
-        inner_width = round_up(ceil_div(8 * width, 3), math.lcm(64, ranks))
+        step, most = math.lcm(64, ranks), settings.speculator_units or 2**31
+        inner_width = min(round_up(ceil_div(8 * width, 3), step), max(most - most % step, step))
         sliding_layers = tuple(range(own["layers"])) if own.get("sliding_window") else ()
         fields: dict[str, Any] = settings.common(config) | heads | own
         return cls(**fields, width=width, inner_width=inner_width, sliding_layers=sliding_layers)
@@ -51,6 +52,7 @@ class TransformerShape(FamilyShape):
             "speculator_width": self.width,
             "speculator_layers": self.layers,
             "speculator_attention_heads": self.heads,
+            "speculator_units": self.inner_width,
         }
 
 
@@ -64,6 +66,12 @@ def most_ranks(config: Any) -> int:
     wants the heads to divide that."""
     heads = _count(config, "num_attention_heads") or USUAL_KEY_HEADS
     return math.gcd(heads, config.hidden_size)
+
+
+def most_ranks_within(config: Any, gpus: int) -> int:
+    """The largest tensor-parallel size of the base model that so many GPUs hold."""
+    sizes = _divisors(math.gcd(most_ranks(config), _count(config, "intermediate_size")))
+    return max(size for size in sizes if size <= gpus and _splits(_count(config, "num_key_value_heads") or size, size))
 
 
 def _choose_heads(config: Any, width: int, heads: int | None, widest: int) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -54,6 +54,7 @@ class StoredHead:
     shards: dict[str, str]  # the file of each tensor in the checkpoint
     prefix: str
     parts: dict[str, str]
+    _paths: dict[str, Path | None] = field(default_factory=dict)  # a mixture's head has thousands of tensors
 
     def read(self, weights: Mapping[str, Tensor]) -> None:
         """Into these weights. Where they are on the meta device, this only checks that it can."""
@@ -85,7 +86,7 @@ class StoredHead:
 
     def path(self, filename: str) -> Path:
         with explaining(self.model):
-            found = self.files.find(filename)
+            found = self._paths[filename] = self._paths.get(filename) or self.files.find(filename)
         if found is None:
             raise UserError(f"{self.model} lacks {filename}, which its {INDEX} names. Download the model again.")
         return found
@@ -143,6 +144,7 @@ def find_head(model: str) -> StoredHead | None:
         files = ModelFiles.named(model)
         if adapted := files.adapted_model():
             return find_head(adapted)
+        files = files.pinned()
         shards = {} if files.gguf_file else tensor_files(files)
     for prefix, parts in LAYOUTS.items():
         projection = re.compile(f"({prefix}){re.escape(parts['eh_proj'])}")

@@ -15,18 +15,21 @@ from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.encoding import encode_continuation
 from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.stream.prefixes import common_length
 from fms_fsdp.errors import UserError
 
 # Left alone, a model asks much the same few questions. These first words send it in different directions.
 OPENERS = yaml.safe_load(Path(__file__).with_name("openers.yaml").read_text(encoding="utf-8"))
 PASSAGE_SHARE, FOLLOW_UP_SHARE = 0.3, 0.2
-# One shard in so many has a system prompt. Its rows share it, so it is read once.
+# One chat in so many has a system prompt.
 SYSTEM_INTERVAL = 4
 TOP_K = 40
 # The user's text is sampled for variety. Answers are what the model says when it is served, greedily or not.
 QUESTION_TEMPERATURE = 1.0
 ANSWER_TEMPERATURES = 0.0, 0.7
 LONGEST_QUESTION, LONGEST_PASSAGE = 128, 512
+# About what a template and an opener add to a question.
+TEMPLATE_TOKENS = 64
 # By default a model that reasons may write this many times as much, or its answers would end inside their reasoning.
 REASONING_FACTOR = 12
 # Tokenizers number their commoner pieces first. Topics are words that come between these.
@@ -38,6 +41,10 @@ def latest_answer(answer_length: int) -> int:
     return answer_length + min(answer_length // 4, LONGEST_QUESTION) * 3 // 2
 
 
+def longest_chat(answer_length: int) -> int:
+    return TEMPLATE_TOKENS + latest_answer(answer_length) + answer_length
+
+
 @dataclass(frozen=True)
 class CorpusPrompts:
     """The requests of the corpus, as a function of their place in it."""
@@ -47,16 +54,14 @@ class CorpusPrompts:
     seed: int
     temperature: float | None = None  # of the answers
 
-    def request(self, shard: int, row: int) -> Request:
-        random, length = np.random.default_rng([self.seed, 4, shard, row]), self.answer_length
+    def request(self, row: int) -> Request:
+        random, length = np.random.default_rng([self.seed, 4, 0, row]), self.answer_length
         temperature = float(random.choice(ANSWER_TEMPERATURES)) if self.temperature is None else self.temperature
-        before, after = self._around_question(shard)
+        before, after = self._around_question(row)
         passage = random.random() < PASSAGE_SHARE
         opener, task = self._opener("passages" if passage else "questions", random)
         limit = min(length // 2, LONGEST_PASSAGE) if passage else min(length // 4, LONGEST_QUESTION)
-        start = self.base.tokenizer.encode(
-            _joined(before, opener), add_special_tokens=not self.base.tokenizer.chat_template
-        )
+        start = self._markup(_joined(before, opener))
         # A served model never writes the question, so it is no target. But a passage is text such as it writes too.
         question = Turn(
             start or [min(self.base.end_tokens, default=0)],
@@ -73,7 +78,9 @@ class CorpusPrompts:
                 replace(question, given=given, limit=limit // 2),
                 Turn(self._tokens(after), length * 3 // 4, temperature),
             ]
-        return Request(self._fitted(turns), [self.seed, 5, shard, row])
+        # The markup's last token may merge with what follows.
+        shared = common_length([start, self._markup(before)[:-1]])
+        return Request(self._fitted(turns), [self.seed, 5, 0, row], (shared,) if shared else ())
 
     def _opener(self, kind: str, random: np.random.Generator) -> tuple[str, str]:
         """The user's text before and after what the model adds to it."""
@@ -88,6 +95,9 @@ class CorpusPrompts:
         share = min(room / sum(turn.limit for turn in turns), 1)
         return [replace(turn, limit=max(int(share * turn.limit), 1)) for turn in turns]
 
+    def _markup(self, text: str) -> list[int]:
+        return self.base.tokenizer.encode(text, add_special_tokens=not self.base.tokenizer.chat_template)
+
     def _tokens(self, text: str) -> list[int]:
         return encode_continuation(self.base.tokenizer, text)
 
@@ -98,10 +108,10 @@ class CorpusPrompts:
         # The mark is a space, in byte-level and SentencePiece vocabularies.
         return [piece[1:] for piece in pieces if piece and re.fullmatch("[Ġ▁][A-Za-z]{5,}", piece)] or ["it"]
 
-    def _around_question(self, shard: int) -> tuple[str, str]:
+    def _around_question(self, row: int) -> tuple[str, str]:
         """The text before a question, and that between it and the answer."""
         plain, *others = self._openings
-        number, place = divmod(shard, SYSTEM_INTERVAL)
+        number, place = divmod(row, SYSTEM_INTERVAL)
         return others[number % len(others)] if others and place == SYSTEM_INTERVAL - 1 else plain
 
     @cached_property

@@ -87,8 +87,10 @@ class Objective(nn.Module):
             self.sampler = Sampler(token_counts[drafter.vocabulary.cpu().numpy()])
         self.unroll = torch.compile(drafter.unroll) if options.use_torch_compile else drafter.unroll
 
-    def align(self, trace: Trace, seeds: Sequence[Sequence[int]], as_served: bool = False) -> Batch:
-        batch = align(trace, self.depth, self.drafter.anchor_share, seeds)
+    def align(
+        self, trace: Trace, seeds: Sequence[Sequence[int]], as_served: bool = False, unrolls: bool = True
+    ) -> Batch:
+        batch = align(trace, self.depth if unrolls else 1, self.drafter.anchor_share, seeds)
         return replace(batch, across_documents=self.drafter.trains_across_documents and not as_served)
 
     def outside_vocabulary(self, batch: Batch) -> int:

@@ -16,6 +16,7 @@ from speculator.drafters.draft_vocabulary import commonest_tokens
 COMMON, OTHERS = 2048, 512
 # Sizes are multiples of this, since a CPU's library prepares a kernel for each shape.
 STEP = 128
+USUAL_SAMPLE = COMMON + OTHERS + 2 * STEP
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,18 @@
 """From --engine and the drafter flags to a shape. Each flag is obeyed, refused, or said to have no effect."""
 
 import logging
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, TypeVar
+
+import torch
 
 from fms_fsdp.base.loading.adapters import MERGE_IT
 from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.pretrained import load_config
+from fms_fsdp.base.trace import FINAL
 from fms_fsdp.errors import UserError
-from speculator.drafters import FAMILIES
+from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.drafters.draft_vocabulary import weight_sizes
 from speculator.drafters.interface import Drafter
 from speculator.engines.support import check_family, check_servable, families_served
@@ -24,6 +28,14 @@ def new_shape(model_config: Any, config: DrafterSettings) -> Any:
     family = FAMILIES[config.family]
     flags = config if family.reduces_vocabulary else replace(config, draft_vocab_size=0)
     return family.shape_for(model_config, flags)
+
+
+def every_family_layers(model_config: Any) -> set[int]:
+    layers = {FINAL}
+    for family in (FAMILIES[name] for name in FROM_SCRATCH):
+        with suppress(UserError), torch.device("meta"):  # not every family suits every model
+            layers.update(family(family.shape_for(model_config, DrafterSettings())).aux_layers)
+    return layers
 
 
 def as_begun(shape: Any, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
@@ -62,7 +74,7 @@ def check_obeyed(given: DrafterSettings, family: str, shape: Any, origin: str | 
     faults = [
         f"--{name}={getattr(given, name)} cannot be obeyed, since {holder} has {name}={true[name]}"
         for name, value in _flags(given, shape.vocab_size).items()
-        if true.get(name, value) != value
+        if true.get(name, value) != value and not (name == "speculator_units" and true[name] < value)
     ]
     if faults:
         cure = "train a new drafter, without --init_from or --ckpt_load_path" if origin else "choose another --drafter"

@@ -3,7 +3,7 @@
 Batches are sized by the same functions that size them in the run.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.backends.x86.linear import BYTES_IN_A_WEIGHT
 from fms_fsdp.base.loading.pretrained import empty_model, load_config, load_tokenizer
 from fms_fsdp.base.loading.quantized import packed_bytes, stays_packed
+from fms_fsdp.base.models.architecture import active_parameters, expert_count
 from fms_fsdp.base.models.footprint import Footprint, generation_budget
 from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.models.parts import blocks_of
@@ -32,22 +33,19 @@ from fms_fsdp.optim.muon import muon_parameters
 from speculator.drafters import FAMILIES
 from speculator.drafters.interface import Anchors, Drafter
 from speculator.settings.train import TrainConfig
-from speculator.training.corpus.prompts import latest_answer
-from speculator.training.corpus.writer import every_family_layers
+from speculator.training.corpus.prompts import TEMPLATE_TOKENS, latest_answer, longest_chat
 from speculator.training.objective.alignment import chunk_rows
 from speculator.training.objective.losses import WHOLE_TEACHER
-from speculator.training.plan import sizing
-from speculator.training.plan.drafter_flags import new_shape
+from speculator.training.plan.drafter_flags import every_family_layers, new_shape
 from speculator.training.plan.recipes import with_defaults
-from speculator.training.traces.sources import prompts_per_row, row_targets
+from speculator.training.traces.sources import SAMPLES_PER_DIMENSION, prompts_per_row, row_targets
 
-# About what a template and an opener add to a question of the corpus.
-TEMPLATE_TOKENS = 64
 CORPUS_TOKENS_PER_TARGET = 1.5
-# What generation keeps for a token, states aside.
-TOKEN_BYTES = 64
+# A chat of the corpus may come to this many times --answer_length, on average.
+MEAN_LIMIT = 1.7
 LIBRARIES, BASE, DRAFTER = "libraries", "base model", "drafter and optimizer"
 CORPUS, ANSWERS, CHECKPOINT = "while generating the corpus", "while answering prompts", "while gathering a checkpoint"
+START = "while starting the drafter"
 STAGES = {1: "in a step of stage 1", 2: "in a step of stage 2"}
 
 
@@ -79,6 +77,7 @@ class Estimate:
         self.footprint = Footprint(self.model, self.dtype, self.device, config.tp_size, fast_path)
         empty = empty_model(config.base_name(), self.dtype, config.trust_remote_code)
         self.parameters, self.in_blocks = _count(empty), sum(map(_count, blocks_of(empty)))
+        self.active = active_parameters(self.model, blocks_of(empty))
         self.in_head = _count(empty.get_output_embeddings())
         with torch.device("meta"):
             self.drafter = FAMILIES[config.family](new_shape(self.model, config))
@@ -116,7 +115,7 @@ class Estimate:
     def longest_prompt(self) -> int:
         """Of stage 2."""
         length = self.config.stage2_prompt_length
-        return min(prompt_bound(self.lengths.latest_answer, length, length), self._context_length)
+        return min(prompt_bound(self.lengths.latest_answer, length, length), self.context_length)
 
     def held(self) -> dict[str, float]:
         """What stays on the device. The drafter comes once the data is ready."""
@@ -136,13 +135,13 @@ class Estimate:
 
     def phases(self) -> dict[str, float]:
         """What comes on top, one at a time."""
-        config, held, phases = self.config, self.held(), {}
+        config, held, phases = self.config, self.held(), {START: self._starting}
         before_training = held[LIBRARIES] + held[BASE]
         if not config.data_path and not config.use_dummy_dataset:
-            phases[CORPUS] = self._writing_corpus(before_training)
+            phases[CORPUS] = self._writing_corpus()
         elif asked := self.lengths.longest_unanswered:
             answers = Work(BATCH_SIZE, asked + config.answer_length, config.answer_length)
-            phases[ANSWERS] = self._generating(answers, 0, before_training, lengths_differ=True)
+            phases[ANSWERS] = self._generating(answers, 0, before_training)
         for stage, work in self.stages.items():
             phases[STAGES[stage]] = self._step(work, before_training + held[DRAFTER])
         if self.shards > 1:
@@ -153,7 +152,7 @@ class Estimate:
         """All that the device holds in each phase."""
         held = self.held()
         return {
-            name: size + sum(held.values()) - (name in (CORPUS, ANSWERS)) * held[DRAFTER]
+            name: size + sum(held.values()) - (name in (ANSWERS, START)) * held[DRAFTER]
             for name, size in self.phases().items()
         }
 
@@ -169,6 +168,28 @@ class Estimate:
             if self.config.cpu_offload:
                 sizes["offloaded base model"] = self.in_blocks / self.sharing * self.dtype.itemsize
         return sizes
+
+    @property
+    def held_on_host(self) -> float:
+        """By a GPU's rank, once the model has loaded."""
+        return self.backend.runtime_bytes + sum([*self.on_host().values()][1:])
+
+    @property
+    def loading_on_node(self) -> float:
+        """What a node's ranks allocate on the host while they load. They share the mapped files, which give way."""
+        is_converted = self.model.dtype != self.dtype and not stays_packed(self.model)
+        # transformers stacks a mixture's experts, and so copies them.
+        copied = self.parameters if is_converted else self.in_blocks * bool(expert_count(self.model))
+        readers = 1 if self.config.low_cpu_fsdp else self.world.ranks_per_node
+        return self.blocks * (not stays_packed(self.model)) * copied * self.dtype.itemsize * readers
+
+    @cached_property
+    def every_layer(self) -> tuple[int, ...]:
+        return tuple({*self.drafter.aux_layers, *every_family_layers(self.model)})
+
+    def batch(self, requests: int, longest: int, mean: float) -> tuple[int, int]:
+        """The rows and slots with which the corpus is generated."""
+        return self._corpus_footprint.batch(requests, longest, mean, self.layers, self._corpus_budget)
 
     def traffic(self) -> dict[str, float]:
         """By ring collectives: a gather or a scatter sends (n - 1) / n of the whole, and a sum twice that."""
@@ -191,7 +212,7 @@ class Estimate:
         return {stage: config.global_batch_size * each[stage] for stage in self.stages}
 
     @property
-    def _context_length(self) -> int:
+    def context_length(self) -> int:
         return getattr(self.model, "max_position_embeddings", None) or 2**31
 
     @property
@@ -225,26 +246,46 @@ class Estimate:
         writers = 1 / self.world.size + bool(self.config.checkpoint_memory_interval) / self.world.ranks_per_node
         return (self._optimizer_state + self._tables) * writers
 
-    def _writing_corpus(self, held: float) -> float:
-        config, length = self.config, self.lengths.latest_answer + self.config.answer_length
-        tokens = config.corpus_tokens or self.steps.get(1, 0) * self.tokens().get(1, 0) // sizing.EPOCHS
-        rows = min(config.generation_batch_size, sizing.most_shard_rows(tokens or 2**62, length))
-        fitting = int(config.trace_gb * 1e9 / (max(tokens, 2 * rows * length) * self.model.hidden_size * 2))
-        every = len({*self.drafter.aux_layers, *every_family_layers(self.model)})
-        layers = every if fitting >= every else self.layers if fitting >= self.layers else 0
-        rounded = bool(config.corpus_int8) * BYTES_IN_A_WEIGHT * (self.in_blocks + self.in_head)
-        return rounded + self._generating(Work(rows, length, config.answer_length), layers, held + rounded)
+    @property
+    def _starting(self) -> float:
+        """The new weights, a sample of states, and the float32 and float64 matrices that are fitted to it."""
+        width = self.model.hidden_size
+        tokens = SAMPLES_PER_DIMENSION * width + TOKENS_PER_TARGET * row_targets(self.config.seq_length)
+        features = max(self.layers - 1, 1) * width
+        fitting = 8 * tokens * features + 12 * features**2 + 40 * width**2
+        return 4 * self.trained + self._tables + self.footprint.states(tokens, self.layers) + fitting
 
-    def _generating(self, work: Work, layers: int, held: float, lengths_differ: bool = False) -> float:
-        trace = self.footprint.states(work.rows * work.length, layers) + work.rows * work.length * TOKEN_BYTES
+    @property
+    def _rounded(self) -> float:
+        return bool(self.config.corpus_int8) * BYTES_IN_A_WEIGHT * (self.in_blocks + self.in_head)
+
+    @cached_property
+    def _corpus_footprint(self) -> Footprint:
+        return replace(self.footprint, cache_dtype=torch.bfloat16 if self.config.corpus_int8 else None)
+
+    @cached_property
+    def _corpus_budget(self) -> float:
+        """In a later round the drafter is there too."""
+        return generation_budget(self.device, self.capacity - sum(self.held().values()) - self._rounded)
+
+    def _writing_corpus(self) -> float:
+        """Beside the buffer, which takes what is left."""
+        config, longest = self.config, min(longest_chat(self.config.answer_length), self.context_length)
+        if config.server:
+            return self.blocks * self.footprint.reading(self.backend.overlapped_tokens + longest, longest, self.layers)
+        requests = min(config.generation_batch_size, ceil_div(config.corpus_tokens or 2**62, config.answer_length))
+        rows, slots = self.batch(requests * config.tp_size, longest, min(MEAN_LIMIT * config.answer_length, longest))
+        return self._rounded + self._corpus_footprint.generating(rows, slots, longest, self.layers)
+
+    def _generating(self, work: Work, layers: int, held: float) -> float:
+        # The texts, and then the same as one trace.
+        trace, footprint = self.footprint.states(work.rows * work.length, layers), self.footprint
         if self.config.server:
-            return trace + self.blocks * self.footprint.reading(work.rows * work.length, work.length, layers)
+            return 2 * trace + self.blocks * footprint.reading(work.rows * work.length, work.length, layers)
         budget = generation_budget(self.device, self.capacity - held - trace)
-        pooled = work.rows * self.config.tp_size
-        rows = self.footprint.rows_that_fit(pooled, work.length, layers, budget)
-        batch = self.footprint.generating(rows, work.length, layers)
-        # Of several batches, one of shorter prompts may fill the budget.
-        return trace + (max(batch, budget) if lengths_differ and rows < pooled else batch)
+        rows, slots = footprint.batch(work.rows * self.config.tp_size, work.length, work.length, layers, budget)
+        batch = footprint.generating(rows, slots, work.length, layers) - footprint.states(slots, layers)
+        return trace + max(batch, trace)
 
     def _step(self, work: Work, held: float) -> float:
         """The drafter takes a step's passes in turn. Only generated states are there before their pass."""
@@ -259,7 +300,7 @@ class Estimate:
             earlier = generated * (1 - 1 / self.parts)
             making = earlier + self._generating(work, self.layers * bool(generated), held + earlier)
         else:
-            longest, per_target = min(lengths.longest_chat, self._context_length), lengths.tokens_per_target
+            longest, per_target = min(lengths.longest_chat, self.context_length), lengths.tokens_per_target
             targets = rows * length
         tokens = int(max(min(targets * per_target, rows * TOKENS_PER_TARGET * row_targets(length)), longest))
         trace, prefixes = footprint.states(tokens, self.layers), 0.0

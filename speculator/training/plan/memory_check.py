@@ -1,11 +1,21 @@
 """Refusing a run that will not fit, before its weights load."""
 
 from fms_fsdp.backends import backend_of
-from fms_fsdp.backends.devices import usable_memory
+from fms_fsdp.backends.devices import host_memory, usable_memory
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.settings.train import TrainConfig
-from speculator.training.plan.estimate import ANSWERS, BASE, CHECKPOINT, CORPUS, DRAFTER, LIBRARIES, STAGES, Estimate
+from speculator.training.plan.estimate import (
+    ANSWERS,
+    BASE,
+    CHECKPOINT,
+    CORPUS,
+    DRAFTER,
+    LIBRARIES,
+    STAGES,
+    START,
+    Estimate,
+)
 
 SMALLER_DRAFTER = "Lower --speculator_width or --draft_vocab_size, or divide it over the ranks by --speculator_sharding"
 CURES = {
@@ -14,6 +24,7 @@ CURES = {
     " its hidden states from a server (see `speculator vllm`)",
     DRAFTER: SMALLER_DRAFTER,
     CHECKPOINT: SMALLER_DRAFTER,
+    START: SMALLER_DRAFTER,
     CORPUS: "Lower --generation_batch_size or --answer_length",
     ANSWERS: "Lower --answer_length",
     STAGES[1]: "Lower --batch_size (--global_batch_size keeps a step's size) or --seq_length",
@@ -31,17 +42,24 @@ def needs_blocks(config: TrainConfig) -> bool:
     return not config.server and (config.regenerate or config.evaluate or not replay_alone)
 
 
-def check_memory(config: TrainConfig, world: World, blocks: bool | None = None) -> None:
+def check_memory(config: TrainConfig, world: World, blocks: bool | None = None) -> Estimate:
     """All ranks call this together: at the start, and again with `blocks` if those load unforeseen."""
     capacity = min(world.gather(usable_memory(world.device, world.ranks_per_node)))
     estimate = Estimate(config, world, capacity, needs_blocks(config) if blocks is None else blocks)
-    if problem := shortage(estimate):
-        raise UserError(f"{problem} `speculator plan` shows what takes the room.")
+    if config.check_memory and (problem := shortage(estimate, min(world.gather(host_memory())))):
+        raise UserError(f"{problem} `speculator plan` shows what takes the room; --check_memory=false tries anyway.")
+    return estimate
 
 
-def shortage(estimate: Estimate) -> str:
-    """Why the run does not fit, or nothing if it does."""
+def shortage(estimate: Estimate, host: float) -> str:
+    """Why the run does not fit, or nothing if it does. `host` is a node's memory."""
     config, held = estimate.config, estimate.held()
+    if estimate.backend.has_own_memory and estimate.loading_on_node > host:
+        cure = "Give the job more" if config.low_cpu_fsdp else "With --low_cpu_fsdp only the first rank loads it"
+        return (
+            f"There is too little host memory: loading the model takes about {estimate.loading_on_node / 1e9:,.0f} "
+            f"GB on a node, which has {host / 1e9:,.0f}. {cure}."
+        )
     phase, needed = max(estimate.totals().items(), key=lambda item: item[1])
     parts = {DRAFTER: held[DRAFTER], phase: estimate.phases()[phase]}
     fixed = held[LIBRARIES] + held[BASE]

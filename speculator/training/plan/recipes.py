@@ -3,12 +3,9 @@
 from dataclasses import fields, replace
 from typing import Any
 
-import torch
-
 from fms_fsdp.backends import backend_of
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from fms_fsdp.optim.replica import compute_dtype
 from speculator.settings.drafter import DrafterSettings
 from speculator.settings.train import MINUTES, TrainConfig
 from speculator.training.corpus.prompts import REASONING_FACTOR
@@ -16,23 +13,27 @@ from speculator.training.corpus.prompts import REASONING_FACTOR
 FMS_FSDP_STEPS = 21_000  # of its script
 # Stage 2's share of --num_steps.
 STAGE2_STEPS = {"fms_fsdp": 6_000 / FMS_FSDP_STEPS, "tuned": 0.02}
+FEWEST_MUON_ROWS = 64
 # Small steps suit a device that is as quick for each token on few as on many. Others need large ones to be kept busy.
 SMALL_STEPS = {
     "seq_length": 1024,
     "batch_size": 1,
     "draft_vocab_size": 8192,
     "answer_length": 192,
-    "generation_batch_size": 192,
+    "generation_batch_size": 512,
     "stage2_batch_size": 16,
     "stage2_prompt_length": 16,
     "stage2_seq_length": 32,
 }
+# In minutes on a CPU, a new EAGLE-3 gains more from further steps than from its size or its later draft positions. Rows
+# of the user's data stay long, since each reads its shared prompts again.
+FEW_UNITS, UNROLL_INTERVAL, SHORT_ROW = 1024, 3, 512
 LARGE_STEPS = {
     "seq_length": 2048,
     "batch_size": 4,
     "draft_vocab_size": 32000,
     "answer_length": 512,
-    "generation_batch_size": 256,
+    "generation_batch_size": 2048,
     "stage2_batch_size": 96,
     "stage2_prompt_length": 64,
     "stage2_seq_length": 128,
@@ -57,15 +58,23 @@ def with_defaults(config: TrainConfig, world: World, reasons: bool = False) -> T
         config = fill(config, draft_vocab_size=LARGE_STEPS["draft_vocab_size"])
 
     is_compute_bound = backend_of(world.device).is_compute_bound
+    if (
+        is_compute_bound
+        and config.family == "eagle3"
+        and config.recipe == "tuned"
+        and not (config.init_from or config.ckpt_load_path)
+    ):
+        config = fill(config, speculator_units=FEW_UNITS, unroll_interval=None if config.num_steps else UNROLL_INTERVAL)
+        config = config if config.num_steps or config.data_path else fill(config, seq_length=SHORT_ROW)
     sizes = SMALL_STEPS if is_compute_bound else LARGE_STEPS
     config = fill(config, **sizes | {"answer_length": sizes["answer_length"] * (REASONING_FACTOR if reasons else 1)})
-    is_slow_at_matmuls = is_compute_bound and compute_dtype(config, world.device) == torch.float32
     config = fill(
         config,
+        unroll_interval=1,
         global_batch_size=config.batch_size * world.size,
-        # There a large LM head would cost several times the rest of the drafter, and Muon half of a step.
+        # There a large LM head would cost several times the rest of the drafter.
         sampled_softmax=is_compute_bound and config.recipe == "tuned" and config.loss in ("ce", "kl"),
-        muon_blocks=is_slow_at_matmuls and config.optimizer == "muon",
+        muon_blocks=config.optimizer == "muon",
     )
     if (rows := config.global_batch_size) % world.size:
         fitting = ", ".join(str(size) for size in range(1, rows + 1) if rows % size == 0)
@@ -74,6 +83,11 @@ def with_defaults(config: TrainConfig, world: World, reasons: bool = False) -> T
             f"--global_batch_size that is a multiple of {world.size}."
         )
     return replace(config, tp_size=(config.tp_size or world.ranks_per_node) if config.sharding_strategy == "tp" else 1)
+
+
+def muon_rows(config: TrainConfig) -> int | None:
+    """The rows of a block. Muon then takes about a tenth of a step's arithmetic, at any width."""
+    return max(config.batch_size * config.seq_length // 8, FEWEST_MUON_ROWS) if config.muon_blocks else None
 
 
 def _recipe(config: TrainConfig) -> str:

@@ -7,8 +7,19 @@ from typing import Any
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.settings.train import MINUTES, TrainConfig
-from speculator.storage.plan_file import ASKED, Extension, PlanRecord, Position, read_plan, saved_settings, write_plan
+from speculator.storage.plan_file import (
+    ASKED,
+    Extension,
+    PlanRecord,
+    Position,
+    course_as_text,
+    follow_course,
+    read_plan,
+    saved_settings,
+    write_plan,
+)
 from speculator.storage.run_folder import RunFolder
+from speculator.training.plan.clock import Clock
 from speculator.training.plan.recipes import fill, recipe_values, with_defaults
 from speculator.training.plan.resume import OF_THE_TEXT, RULES, as_stored, bound_names, changes, kept
 
@@ -28,7 +39,10 @@ class Plan:
         self.has_weights = world.any(folder.has_weights(record.run_id))
         if not world.any(self.has_weights or folder.has_text()):
             record = PlanRecord(record.run_id)  # nothing has been made by the earlier plan
-        self.record = record
+        self.record, self.clock = record, Clock(record, world)
+        if given.course and not (record.rounds or record.paces or self.has_weights):
+            follow_course(record, given.course, given)
+        given = replace(given, course=None)
 
         given = self._without_own_counts(given)
         in_force = record.chosen | (
@@ -45,10 +59,14 @@ class Plan:
         self.given = given
         self.budgeted = given.num_steps is None
         self.config = with_defaults(self._with_earlier_choices(given), world, reasons)
+        # An earlier release chose its counts once, and an extension by --corpus_tokens follows from the old ones.
+        self.is_timed = self.budgeted and (self.config.num_steps is None or bool(record.paces))
+        self.fixed_stage1 = given.stage2_start_step if self.is_timed else self.config.stage2_start_step
 
     def _without_own_counts(self, given: TrainConfig) -> TrainConfig:
         """A count of ours that has come back through --config, or that an extension replaced, is no request."""
         own = [self.record.chosen, *(extension.replaced for extension in self.record.extensions)]
+        own += map(vars, self.record.paces if self.record.minutes else ())
         unset: dict[str, Any] = {name: None for name in COUNTS if any(getattr(given, name) == x.get(name) for x in own)}
         return replace(given, **unset)
 
@@ -79,12 +97,11 @@ class Plan:
         replaced = {name: earlier[name] for name in COUNTS if getattr(given, name) is None or name in STEP_COUNTS}
         replaced |= {"minutes": record.minutes, "corpus_tokens": None}
         if corpus and (given.corpus_tokens is None or added_text):
-            shards = self.world.from_leader(len(list(self.folder.corpus.glob("shard_*.arrow"))))
+            shards = sum(len(each.shards) for each in record.rounds)
             replaced |= {"corpus_tokens": record.facts.pop("corpus_tokens"), "corpus_shards": shards}
-            record.facts.pop(DATA, None)
         record.extensions.append(Extension(record.trained, replaced))
         record.chosen = {name: value for name, value in record.chosen.items() if name not in COUNTS}
-        record.settings, record.seconds_spent = {}, record.minutes * 60
+        record.settings, record.seconds_spent, record.paces = {}, record.minutes * 60, []
         record.minutes = max(record.minutes, given.minutes or 0)
         given = self._without_own_counts(given)
         if not more_minutes:  # as many steps for each new token as the old ones had
@@ -103,7 +120,8 @@ class Plan:
         # Our other choices may have followed from the old values.
         if not self.has_weights and any(RULES[name] != "freely" for name in changed):
             record.chosen = {name: value for name, value in record.chosen.items() if name in OF_THE_TEXT}
-            record.settings = {}
+            record.settings, record.paces, record.clocked_step = {}, [], 0
+            record.rounds = [replace(first, steps=0) for first in record.rounds[:1]]
         record.facts[ASKED] = kept(given)
 
     def _with_earlier_choices(self, given: TrainConfig) -> TrainConfig:
@@ -133,22 +151,10 @@ class Plan:
         """The counts that the latest extension chose anew, as they were before."""
         return self.record.extensions[-1].replaced if self.record.extensions else {}
 
-    def earlier(self, name: str) -> list[Any]:
-        """The values that a count had before each extension that chose it anew."""
-        return [value for extension in self.record.extensions if (value := extension.replaced.get(name)) is not None]
-
     @property
     def seconds_allowed(self) -> float:
         """For the run, or for its latest extension."""
         return (self.record.minutes - self.replaced.get("minutes", 0)) * 60
-
-    @property
-    def seconds_left(self) -> float:
-        return self.record.minutes * 60 - self.record.seconds_spent
-
-    def spend(self, seconds: float) -> None:
-        self.record.seconds_spent += self.world.from_leader(seconds)
-        self.resolve()
 
     def resolve(self, **values: Any) -> TrainConfig:
         """Take the leader's values for settings that are still unset, and save the plan."""
@@ -157,6 +163,26 @@ class Plan:
         self.record.chosen |= {name: value for name in unset if (value := getattr(self.config, name)) is not None}
         self.save()
         return self.config
+
+    def revise(self, **values: Any) -> None:
+        """Replace choices of ours."""
+        own = {name: value for name, value in values.items() if getattr(self.given, name) is None}
+        self.config = replace(self.config, **own)
+        self.record.settings |= own if self.record.settings else {}
+        self.resolve()
+
+    def follow_the_clock(self) -> None:
+        """Save the course, with the counts that it has come to."""
+        latest = vars(self.record.paces[-1]) if self.is_timed and self.record.paces else {}
+        self.revise(**{name: latest[name] for name in STEP_COUNTS if latest})
+
+    def finish(self, position: Position) -> None:
+        record, name = self.record, "replay_tokens" if self.config.data_path else "corpus_tokens"
+        if self.is_timed and record.rounds:
+            self.revise(**{name: sum(each.tokens for each in record.rounds)})
+            record.facts |= {} if self.config.data_path else {name: self.config.corpus_tokens}
+        record.trained, record.settings["course"] = position, course_as_text(record)
+        self.save()
 
     def save(self) -> None:
         if self.world.leader:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends import backend_of
-from fms_fsdp.backends.timing import Stopwatch, seconds_for
+from fms_fsdp.backends.timing import Stopwatch
 from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.stored_traces import known_states, text_of
@@ -26,8 +27,9 @@ Seed = tuple[int, ...]  # of a row; it does not depend on the rank that got the 
 STAGE2_TOP_K = 10
 # A row of a pass may hold this many targets, even if --seq_length is less.
 SMALLEST_PASS = 1024
-# The speed of prefill is timed on about this many tokens.
-TIMED_TOKENS = 512
+SAMPLED_PROMPTS = 32
+# Starting weights are fitted to so many tokens for each unit of the width.
+SAMPLES_PER_DIMENSION = 8
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,12 @@ class Reading:
     runner: Runner | None
     passes: Passes
     seed: int
+    place: Callable[[int], int] = int  # in the stream, of a row of the run
 
     def __call__(self, numbers: range, stopwatch: Stopwatch, then: Iterable[int] = ()) -> list[Part]:
         with stopwatch("data"):
-            rows: dict[Seed, list[Piece]] = {(self.seed, 1, number): self.stream.row(number) for number in numbers}
-            return self.passes(rows, self.runner, map(self.stream.row, then))
+            rows: dict[Seed, list[Piece]] = {(self.seed, 1, n): self.stream.row(self.place(n)) for n in numbers}
+            return self.passes(rows, self.runner, map(self.stream.row, map(self.place, then)))
 
 
 @dataclass(frozen=True)
@@ -156,14 +159,10 @@ class Generating:
         }
         return self.passes(rows, None if keeps else self.runner)
 
-    def prefill_seconds(self) -> float:
-        """A forecast for the prompts of a step, where they are so long that timing a whole step is no small matter."""
-        rows = range(self.config.global_batch_size // self.passes.world.size)
-        prompts = [self.stream.prompt(number, self._text_prompt_length) for number in self._prompt_numbers(rows)]
-        tokens = sum(len(prompt.tokens) - prompt.shared for prompt in prompts)
-        if tokens <= 8 * TIMED_TOKENS:
-            return 0
-        return tokens / prefill_rate(self.runner, prompts, self.passes.layers, self.passes.world)
+    def mean_prompt(self) -> float:
+        """In tokens, shared prefixes aside."""
+        prompts = (self.stream.prompt(number, self._text_prompt_length) for number in range(SAMPLED_PROMPTS))
+        return fmean(len(prompt.tokens) - prompt.shared for prompt in prompts)
 
     def _is_too_large(self, requests: list[Request]) -> bool:
         """To keep the states of a step. Each pass then reads its text again."""
@@ -189,17 +188,6 @@ def _piece(trace: Trace, row: int, request: Request) -> Piece:
 
     real = trace.documents[row] == 0
     return Piece(trace.tokens[row, real].numpy(), trace.mask[row, real].numpy(), request.cuts, states)
-
-
-def prefill_rate(runner: Runner, pieces: Iterable[Piece], layers: Iterable[int], world: World) -> float:
-    """The tokens that a rank reads in a second, shared prefixes aside. Every rank gives the same pieces."""
-    sample, left = [], TIMED_TOKENS
-    for piece in pieces:
-        stop = min(piece.shared + left, len(piece.tokens))
-        sample.append(replace(piece, tokens=piece.tokens[:stop], mask=piece.mask[:stop]))
-        if not (left := left - (stop - piece.shared)):
-            break
-    return (TIMED_TOKENS - left) / seconds_for(lambda: runner.read([pack(sample)], layers), world, 1)
 
 
 def step_parts(

@@ -1,118 +1,239 @@
-"""Getting the data ready to train on: the model's own corpus, or the user's, with hidden states stored for replay."""
+"""Getting the data ready to train on, round by round: the model's own corpus, or the user's."""
 
 import logging
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, count
+import math
+from dataclasses import replace
 from pathlib import Path
 
 from fms_fsdp.arithmetic import ceil_div
+from fms_fsdp.backends.devices import host_memory
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.stored_traces import state_columns
-from fms_fsdp.base.trace import Trace
+from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.prepare.preparation import ensure_shards
 from fms_fsdp.data.stream.corpus import Corpus
-from fms_fsdp.data.stream.packing import Piece, Row, pack
 from fms_fsdp.data.stream.rows import DummyStream, Stream, WholeChats
-from fms_fsdp.data.stream.shards import DamagedFile, Shard
-from fms_fsdp.errors import UserError
-from fms_fsdp.mesh import World
-from speculator.storage.run_folder import RunFolder
+from fms_fsdp.terminal import Progress
+from speculator.storage.plan_file import Position, Round
 from speculator.training.corpus.answerer import answerer
-from speculator.training.corpus.writer import CorpusWriter
-from speculator.training.plan import sizing
-from speculator.training.plan.run_plan import Plan
+from speculator.training.corpus.writer import OwnText
+from speculator.training.plan import supply
+from speculator.training.plan.course import Course
+from speculator.training.plan.forecast import Forecast
+from speculator.training.plan.room import Room, free_disk
+from speculator.training.plan.run_plan import DATA, Plan
+from speculator.training.traces.buffer import Buffer
+from speculator.training.traces.provenance import objection_to
 from speculator.training.traces.runner import Runner
-from speculator.training.traces.sources import Generating, Passes, Reading, TraceSource, first_parts, prefill_rate
-from speculator.training.traces.store import TraceStore
+from speculator.training.traces.sources import Generating, Passes, Reading, first_parts
+from speculator.training.traces.texts import Text, UserText
 
 log = logging.getLogger(__name__)
-# Running text is read in rows at least this long for storing, so that most documents keep their context.
-RECORDED_LENGTH = 512
 # Validation takes this many targets, unless their prompts come to more tokens than this.
 HELD_OUT_TARGETS, HELD_OUT_TOKENS = 4096, 8192
-RECORDED_SHARD_TOKENS = 2**13
 
 
-@dataclass
-class TrainingData:
-    base: BaseDescription
-    runner: Runner
-    world: World
-    layers: tuple[int, ...]  # those that the drafter reads, and FINAL
-    plan: Plan
-    folder: RunFolder
-
-    def __post_init__(self) -> None:
-        """Refuses what would otherwise fail after long work."""
-        self.store = TraceStore(self.base, self.runner, self.world, self.plan)
-        self.runner.check(self.layers)
-
-    def corpus(self) -> Corpus:
-        """The text to train on."""
-        config = self.plan.config
-        if not config.data_path:
-            CorpusWriter(self.store, self.layers).write(self.folder.corpus)
-            return self._open(DataOptions(str(self.folder.corpus), validation_share=config.validation_share))
-        temperature = config.answer_temperature
-        identity = self.base.fingerprint, config.answer_length, config.seed, temperature
-        options = ensure_shards(
-            config,
-            self.folder.prepared,
-            self.base.tokenizer,
-            regenerate=config.regenerate,
-            answer=answerer(self.runner, self.base.context_length, config.answer_length, config.seed, temperature),
-            answerer_identity=" ".join(str(part) for part in identity if part is not None),
-            context_length=self.base.context_length,
-            world=self.world,
+def users_corpus(base: BaseDescription, runner: Runner, plan: Plan) -> Corpus | None:
+    """As shards, with its prompts answered. It must be the data that the run began with."""
+    config, temperature = plan.config, plan.config.answer_temperature
+    if config.use_dummy_dataset:
+        plan.check_matches({DATA: "dummy"})
+    if config.use_dummy_dataset or not config.data_path:
+        return None
+    identity = base.fingerprint, config.answer_length, config.seed, temperature
+    options = ensure_shards(
+        config,
+        plan.folder.prepared,
+        base.tokenizer,
+        regenerate=config.regenerate,
+        answer=answerer(runner, base.context_length, config.answer_length, config.seed, temperature),
+        answerer_identity=" ".join(str(part) for part in identity if part is not None),
+        context_length=base.context_length,
+        world=plan.world,
+    )
+    corpus = Corpus(options, base.tokenizer, base.config.vocab_size, plan.folder.index, base.context_length)
+    if corpus.cut_chats:
+        log.warning(
+            "%d of the chats go past the model's context of %d tokens, and are trained only up to there.",
+            corpus.cut_chats,
+            base.context_length,
         )
-        corpus = self._open(options)
-        if corpus.cut_chats:
-            log.warning(
-                "%d of the chats go past the model's context of %d tokens, and are trained only up to there.",
-                corpus.cut_chats,
-                self.base.context_length,
+    plan.check_matches({DATA: corpus.fingerprint})
+    return corpus
+
+
+class TrainingData:
+    """`corpus` is the user's, or the model's own up to the first round of the run's latest part, or None for dummy
+    data. The draft vocabulary, the held-out text and stage 2's prompts come from it."""
+
+    def __init__(self, base: BaseDescription, runner: Runner, plan: Plan, forecast: Forecast, at: Position) -> None:
+        self.base, self.runner, self.plan, self.world, self.forecast = base, runner, plan, plan.world, forecast
+        self.layers = tuple({FINAL, *forecast.drafter.aux_layers})
+        self.corpus = corpus = users_corpus(base, runner, plan)
+        config, length = plan.config, forecast.row_length
+        as_served = bool(corpus and corpus.longest_chat and not self._has_states(corpus))
+        self.passes = Passes(self.world, length, self.layers, as_served)
+        self.buffer: Buffer | None = None
+        self._round: Round | None = None  # whose states are at hand
+        self._reading: Reading | None = None
+        self.course = self._course()
+        if corpus and not self._columns(corpus):
+            runner.check_lengths(
+                max(length, corpus.longest_chat, self.buffer.text.longest_row if self.buffer else 0), 0
             )
-        return corpus
-
-    def sources(self, corpus: Corpus | None, depth: int) -> dict[int, TraceSource]:
-        """Of each stage. No corpus stands for dummy data."""
-        base, config = self.base, self.plan.config
-        length = min(config.seq_length + depth + 1, base.context_length)
-        as_served = bool(corpus and config.data_path and corpus.longest_chat and not self._has_states(corpus))
-        passes = Passes(self.world, length, self.layers, as_served)
+        if self.buffer and not corpus:
+            self.corpus = self._own_corpus(self.buffer, at)
         stream: Stream | DummyStream
-        if corpus is None:
-            stream = DummyStream(min(config.vocab_size or 2**31, base.config.vocab_size), length, config.seed)
-            first = Reading(stream, self.runner, passes, config.seed)
+        if self.corpus:
+            stream = Stream(self.corpus, length, config.seed)
         else:
-            if self._has_states(corpus) and (objection := self._objection(corpus)):
-                log.info("The hidden states in %s %s, so they are computed again.", corpus.options.data_path, objection)
-            stream = Stream(corpus, length, config.seed)
-            first = self._reading(self._replayable(corpus), passes, config.seed)
-        second = Generating(stream, self.runner, passes, config, base)
+            stream = DummyStream(min(config.vocab_size or 2**31, base.config.vocab_size), length, config.seed)
+            self._reading = Reading(stream, runner, self.passes, config.seed)
+        self.stage2 = Generating(stream, runner, self.passes, config, base)
         generates = config.num_steps is None or (config.stage2_start_step or 0) < config.num_steps
-        longest = max(length, corpus.longest_chat if corpus else 0)
-        self.runner.check_lengths(longest if first.runner else 0, second.longest if generates else 0)
-        return {1: first, 2: second}
+        runner.check_lengths(0 if self.corpus else length, self.stage2.longest if generates else 0)
+        if self.course.allowed:
+            self.course.costs.steps[2] = self.world.from_leader(forecast.stage2_step(self.stage2.mean_prompt()))
 
-    def held_out(self, corpus: Corpus) -> list[Trace]:
+    def stage1(self, at: Position) -> Reading:
+        """The source for this step. If the last one's text has had its epochs, that takes a new round."""
+        if self.buffer and self.course.wants_text(at.step):
+            self._fill(self.buffer, at)
+        if self.buffer and (current := self.course.round_at(at.step)):
+            self._take_up(self.buffer, current)
+            self._reading = self._reading or self._reading_of(self.buffer, current)
+        elif self._reading is None:
+            assert self.corpus
+            self._reading = self._reading_from(self.corpus, self.passes, self.plan.config.seed)
+        return self._reading
+
+    def held_out(self) -> list[Trace]:
+        assert self.corpus
         length = min(self.plan.config.seq_length, self.base.context_length)
-        source = self._reading(corpus, Passes(self.world, length, self.layers), 0, held_out=True)
+        source = self._reading_from(self._reopened(self.corpus), Passes(self.world, length, self.layers), 0, True)
         rows = min(source.stream.rows_per_epoch, ceil_div(HELD_OUT_TARGETS, length))
         if rows and source.runner:
             source.runner.start()
-        with self.store.on_the_clock():
+        with self.plan.clock.running(not self.plan.record.clocked_step):
             return list(first_parts(source, rows, HELD_OUT_TOKENS, self.world))
 
-    def _reading(self, corpus: Corpus, passes: Passes, seed: int, held_out: bool = False) -> Reading:
-        columns = self.stored_columns(corpus)
+    def _course(self) -> Course:
+        plan, corpus, world, estimate = self.plan, self.corpus, self.world, self.forecast.estimate
+        allowed, stage1 = plan.seconds_allowed if plan.is_timed else None, plan.fixed_stage1
+        folder = plan.folder.traces if corpus else plan.folder.corpus
+        host = min(world.gather(host_memory(world.ranks_per_node)))
+        room = Room.beside(estimate, world.from_leader(free_disk(folder)), host)
+        text: Text | None = None
+        if corpus and self._has_states(corpus) and (objection := self._objection(corpus)):
+            log.info("The hidden states in %s %s, so they are computed again.", corpus.options.data_path, objection)
+        if plan.config.use_dummy_dataset or (corpus and self._columns(corpus)):
+            sizing = supply.Sizing(self.forecast.costs(generates=False, online=not corpus), None)
+        elif corpus:
+            if stage1 is not None:
+                plan.resolve(replay_tokens=supply.replayed_tokens(plan.config, corpus, stage1))
+            asked = plan.config.replay_tokens if stage1 is not None else plan.given.replay_tokens
+            tokens = min(corpus.tokens if asked is None else asked, corpus.tokens) * (stage1 != 0)
+            sizing = supply.of_data(self.forecast, room, corpus, tokens, allowed or math.inf, stage1, self.layers)
+            length = supply.recorded_length(plan.config, self.base.context_length)
+            stream = WholeChats(corpus, length, plan.config.seed)
+            cycle = stream.rows_in_all if tokens == corpus.tokens else ceil_div(max(tokens, 1), length)
+            text = UserText(stream, cycle, bool(corpus.longest_chat), self.runner, world, folder, length)
+            is_refused = bool(tokens and not sizing.supply)
+        else:
+            text = OwnText(self.base, self.runner, plan, folder)
+            if stage1 is not None:
+                plan.resolve(corpus_tokens=supply.own_tokens(plan.config, stage1))
+            if limit := plan.config.corpus_tokens if stage1 is not None else plan.given.corpus_tokens:
+                plan.check_matches({"corpus_tokens": limit})
+            plan.check_matches({"answer_length": plan.config.answer_length})
+            every = estimate.every_layer if self.runner.gives(estimate.every_layer) else ()
+            forecast, layers = (
+                replace(self.forecast, in_8_bits=text.in_8_bits),
+                (self.layers, (*{*every, *self.layers},)),
+            )
+            sizing = supply.of_own_corpus(forecast, room, limit or math.inf, allowed or math.inf, *layers)
+            is_refused = not sizing.layers
+        sizing = world.from_leader(sizing)
+        if text and is_refused:
+            log.info("There is no room for the hidden states of one step, so the base model runs again in every step.")
+        if text and sizing.supply:
+            self.buffer = Buffer(self.base, plan, text, self.layers, sizing, room)
+        return Course(
+            plan.record,
+            plan.config,
+            world.size,
+            self.forecast.step_targets,
+            sizing.costs,
+            plan.clock.left,
+            allowed,
+            plan.start.step,
+            stage1,
+            plan.config.regenerate or not corpus or bool(self._columns(corpus)),
+            sizing.supply,
+            corpus.targets if corpus else math.inf,
+            plan.follow_the_clock,
+        )
+
+    def _own_corpus(self, buffer: Buffer, at: Position) -> Corpus:
+        rounds, first_step = self.plan.record.rounds, self.plan.start.step
+        if at.step <= first_step and self.course.wants_text(at.step):
+            self._fill(buffer, at)
+        early = [each for each in rounds if each.step <= first_step] or rounds[:1]
+        for each in early:
+            if each is self.course.round_at(at.step):
+                self._take_up(buffer, each)
+            else:
+                buffer.restore(each, with_states=False)
+        return self._open([path for each in early for path, _ in buffer.shards_of(each)], holds_out=True)
+
+    def _fill(self, buffer: Buffer, at: Position) -> None:
+        course, rounds = self.course, self.plan.record.rounds
+        if rounds and not rounds[-1].steps:  # it was stopped while it was being filled
+            self._take_up(buffer, rounds[-1])
+        else:
+            self._reading = None
+            buffer.release()
+        buffer.text.runner.start()
+        with self.plan.clock.running(), Progress(buffer.text.title, 1, "tokens") as progress:
+
+            def show(tokens: int) -> None:
+                progress.show(rounds[-1].tokens + tokens, total=course.expected_tokens)
+
+            course.fill(at.step, at.row, sorted(buffer.sizing.layers), lambda lap: buffer.make(lap, show))
+            progress.show(rounds[-1].tokens, total=rounds[-1].tokens)
+        self._round, self._reading = rounds[-1], None
+
+    def _take_up(self, buffer: Buffer, current: Round) -> None:
+        if current is not self._round:
+            self._round, self._reading = current, None
+            buffer.release()
+            with self.plan.clock.running(False):
+                buffer.restore(current)
+
+    def _reading_of(self, buffer: Buffer, current: Round) -> Reading:
+        """All ranks read states on disk alike. Those in memory are each rank's own."""
+        config, world, paths = self.plan.config, self.world, [path for path, _ in buffer.shards_of(current)]
+        holds_out = not config.data_path and current.step <= self.plan.start.step
+        if world.any(not any(buffer.held.values())):
+            reading = self._reading_from(self._open(paths, holds_out), self.passes, config.seed)
+            return replace(reading, place=lambda number: number - current.row)
+        own = self._open(list(buffer.held), holds_out)
+        stream, batch = Stream(own, self.passes.length, config.seed, held=buffer.held), config.global_batch_size
+
+        def place(number: int) -> int:
+            step, row = divmod(number - current.row, batch)
+            return step * batch // world.size + row % (batch // world.size)
+
+        return Reading(stream, None, self.passes, config.seed, place)
+
+    def _reading_from(self, corpus: Corpus, passes: Passes, seed: int, held_out: bool = False) -> Reading:
+        columns = self._columns(corpus)
         stream = Stream(corpus, passes.length, seed, columns, held_out)
         return Reading(stream, None if columns else self.runner, passes, seed)
 
-    def stored_columns(self, corpus: Corpus) -> dict[int, str]:
-        """The columns of the states that the drafter needs, if the corpus holds them all and this run takes them."""
+    def _columns(self, corpus: Corpus) -> dict[int, str]:
+        """Those of the states that the drafter needs, if the corpus holds them all and this run takes them."""
         usable = self._has_states(corpus) and not self._objection(corpus)
         return state_columns(self.layers, self.base.fingerprint) if usable else {}
 
@@ -121,80 +242,17 @@ class TrainingData:
 
     def _objection(self, corpus: Corpus) -> str:
         """A run's own shards of version 1 were written under the settings that it still has."""
-        is_own = Path(corpus.options.data_path) in (self.folder.corpus, self.folder.traces)
-        return max((self.store.objection(found) for found in corpus.provenances if found or not is_own), default="")
+        is_own = Path(corpus.options.data_path) in (self.plan.folder.corpus, self.plan.folder.traces)
+        found = (found for found in corpus.provenances if found or not is_own)
+        return max((objection_to(each, self.base, self.plan.config) for each in found), default="")
 
-    def _replayable(self, corpus: Corpus) -> Corpus:
-        """The corpus that stage 1 reads: `corpus`, or as much of it as pays to store with its hidden states."""
-        config, base, world, folder = self.plan.config, self.base, self.world, self.folder.traces
-        if self.stored_columns(corpus) or config.replay_tokens == 0 or config.stage2_start_step == 0:
-            return corpus
-        length = min(max(config.seq_length, RECORDED_LENGTH), base.context_length)
-        stream = WholeChats(corpus, length, config.seed)
-        self.runner.check_lengths(max(length, corpus.longest_chat), 0)
-        tokens = self._replay_tokens(corpus, stream)
-        if not tokens:
-            return corpus
-        self._drop_stale_states(corpus)
-        # Equal shards that come to little more than what was first asked. An extension adds more of that size.
-        first = next(filter(None, self.plan.earlier("replay_tokens")), tokens)
-        shards = ceil_div(first, max(round(RECORDED_SHARD_TOKENS / corpus.distinct_share), length))
-        each = ceil_div(first, length * shards)
+    def _reopened(self, corpus: Corpus) -> Corpus:
+        """The buffer may have dropped some of its states since."""
+        return self._open(corpus.files, holds_out=True) if corpus.files else corpus
 
-        def row_of(shard: int) -> Row:
-            numbers = range(shard * each, min((shard + 1) * each, stream.rows_in_all))
-            return pack([piece for number in numbers for piece in stream.row(number)] or [Piece.blank()])
-
-        def read(shard: int, missing: int) -> Trace:
-            goes_on = (world.size + world.rank) * each * length < missing
-            return self.runner.read([row_of(shard)], self.layers, [row_of(shard + world.size)] if goes_on else [])
-
-        self.store.fill("Prefilling the corpus", folder, read, self.layers, tokens, ceil_div(stream.rows_in_all, each))
-        return self._open(DataOptions(str(folder)))
-
-    def _replay_tokens(self, corpus: Corpus, stream: WholeChats) -> int:
-        """Counted in whole chats, though only one copy of a shared prefix takes time and room."""
-        config, folder = self.plan.config, self.folder.traces
-
-        def rate() -> float:
-            self.runner.start()
-            with self.store.on_the_clock():
-                pieces = chain.from_iterable(map(stream.row, count()))
-                each_rank = prefill_rate(self.runner, pieces, self.layers, self.world)
-            return each_rank * self.world.size / corpus.distinct_share
-
-        def fits(tokens: int) -> bool:
-            return self.store.fits(tokens * corpus.distinct_share, self.layers, folder)
-
-        if config.replay_tokens is None:
-            chosen = sizing.replay_tokens(self.plan, corpus, rate, fits)
-            return self.plan.resolve(replay_tokens=chosen).replay_tokens or 0
-        if not fits(tokens := min(config.replay_tokens, corpus.tokens)):
-            raise UserError(
-                f"The hidden states of --replay_tokens={config.replay_tokens} take "
-                f"{self.store.size(tokens * corpus.distinct_share, self.layers) / 1e9:,.3g} GB. --trace_gb allows "
-                f"{config.trace_gb:g}, and the disk of {self.folder.path} has room for "
-                f"{self.store.disk(folder) / 1e9:,.3g}. Lower the first, or make more room."
-            )
-        return config.replay_tokens
-
-    def _drop_stale_states(self, corpus: Corpus) -> None:
-        """Shards of version 1 hold chats in pieces, each read without what came before it."""
-        reasons = set()
-        for path in self.folder.traces.glob("*.arrow") if self.world.leader else ():
-            with suppress(DamagedFile):  # which is written again in any case
-                provenance = Shard(path).identity.get("states")
-                if provenance is None and corpus.longest_chat:
-                    reasons.add("were stored without their prompts")
-                elif provenance and (objection := self.store.objection(provenance)):
-                    reasons.add(objection)
-                else:
-                    continue
-                path.unlink()
-        for reason in reasons:
-            log.info("The hidden states in %s %s, so they are computed again.", self.folder.traces, reason)
-        self.world.barrier()
-
-    def _open(self, options: DataOptions) -> Corpus:
-        base = self.base
-        return Corpus(options, base.tokenizer, base.config.vocab_size, self.folder.index, base.context_length)
+    def _open(self, files: list[Path], holds_out: bool) -> Corpus:
+        base, share = self.base, self.plan.config.validation_share * holds_out
+        options = DataOptions(str(files[0].parent), validation_share=share)
+        return Corpus(
+            options, base.tokenizer, base.config.vocab_size, self.plan.folder.index, base.context_length, files
+        )
