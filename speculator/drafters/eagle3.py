@@ -58,7 +58,7 @@ def _evening(layers: Sequence[Tensor]) -> Tensor:
 
 class Eagle3(Drafter):
     Shape = Eagle3Shape
-    learning_rate, rate_exponent = 8e-4, 0.5
+    learning_rate, rate_exponent = 1e-3, 0.7
     trains_across_documents = True
     export_names: ClassVar = {"embedding": "embed_tokens.weight", "midlayer": "layers.0"}
 

@@ -13,12 +13,8 @@ from fms_fsdp.arithmetic import ceil_div
 from speculator.settings.train import TrainConfig
 from speculator.storage.plan_file import Lot, Pace, PlanRecord, Round
 
-# A round's text is trained on for so many epochs, or up to half as many again if that spares a last small round.
-EPOCHS, STRETCH = 2.0, 1.5
-# Past this a drafter memorises its text.
-MOST_EPOCHS = 4
-# With --num_steps, the model generates text for so many epochs.
-EPOCHS_OF_STEPS = 3
+# A round's text is meant for so many epochs. Past the most, a drafter memorises it.
+EPOCHS, MOST_EPOCHS = 3, 4
 # Stage 2 uses each costly token once. It matters less where stage 1 already read the model's own text.
 STAGE2_SHARE = {"own text": 0.025, "other text": 0.1}
 # Shares of the budget: for the last validations and checkpoint; a drift that is let pass; the span over which a step's
@@ -245,7 +241,7 @@ class Course:
         current = self.round_at(step)
         if current is None or not self._text_left:
             return True
-        last = current.step + max(current.steps, STRETCH * EPOCHS * self.epoch_steps(current))
+        last = current.step + MOST_EPOCHS * self.epoch_steps(current)
         return seconds - (last - step) * self.costs.steps[1] <= DRIFT * (self.allowed or 0)
 
     def _stage1(self, step: int, seconds: float) -> tuple[int, float]:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from speculator.settings.train import TrainConfig
 from speculator.storage.plan_file import RECORDED_LENGTH
-from speculator.training.plan.course import EPOCHS, EPOCHS_OF_STEPS, Costs, Supply, passes_over, stage1_targets
+from speculator.training.plan.course import EPOCHS, Costs, Supply, passes_over, stage1_targets
 from speculator.training.plan.forecast import Forecast
 from speculator.training.plan.room import Room, token_bytes
 
@@ -54,7 +54,7 @@ def of_own_corpus(
 
 def own_tokens(config: TrainConfig, stage1: int) -> int:
     """For a run whose steps are given."""
-    return max(stage1_targets(config, stage1) // EPOCHS_OF_STEPS, 6 * config.answer_length)
+    return max(stage1_targets(config, stage1) // EPOCHS, 6 * config.answer_length)
 
 
 def replayed_tokens(config: TrainConfig, data: Data, stage1: int | None) -> int:
