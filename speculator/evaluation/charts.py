@@ -41,7 +41,8 @@ def training_chart(runs: dict[str, list[Metrics]]) -> bytes:
             for axes in figure.axes:
                 label = "stage 2 begins" if axes is rate and not number and boundary == boundaries[0] else None
                 axes.axvline(boundary, color="grey", linestyle=":", label=label)
-    acceptance.set_ylim(1, 1.05 * acceptance.get_ylim()[1] if acceptance.dataLim.y1 > 1 else 2)  # no drafter gives 1
+    best = max((line.validation_acceptance_length or 1 for lines in runs.values() for line in lines), default=1)
+    acceptance.set_ylim(1, 1.05 * best if best > 1 else 2)  # no drafter gives 1
     titles = "Loss", "Accuracy on the training text", "Acceptance length on held-out text", "Learning rate"
     for axes, title in zip(figure.axes, titles):
         axes.set_title(title, loc="left")

@@ -129,7 +129,7 @@ class ServerRunner(Runner):
         jobs, later = ([(_hashable(request), top_k, wanted) for request in each] for each in (requests, ahead))
         limits, tokens = [request.most_tokens for request in requests], 0
         # A few rows at a time, so that their states are fetched while the server generates the rest.
-        for rows in self._groups(limits):
+        for rows in self._groups(limits) or [range(0)]:
             following = [*jobs[rows.stop :], *later][: 2 * self.concurrency + len(later)]
             texts = self._results(self._generating.take(jobs[rows.start : rows.stop], following))
             for row, text, states in zip(rows, texts, self._states_of(texts, wanted)):

@@ -31,7 +31,7 @@ class DrafterSettings:
     speculator_layers: int | None = shaping(None, "Transformer layers of a dflash or llama drafter. Unset: 2.", low=1)
     speculator_attention_heads: int | None = shaping(None, "Attention heads of a transformer drafter.", low=1)
     speculator_units: int | None = shaping(
-        None, "Most feed-forward units of a transformer drafter. Unset: 1,024 for an eagle3 on a CPU.", low=64
+        None, "Most feed-forward units of a transformer drafter. Unset: 1,024 for an eagle3 on a CPU.", low=1
     )
     speculator_tie_weights: bool = shaping(True, "Share an MLP's weights among its heads.")
     speculator_scale_input: bool = shaping(True, "Normalise an MLP's input.")

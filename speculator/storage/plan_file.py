@@ -169,8 +169,9 @@ def _with_one_round(record: PlanRecord, folder: RunFolder) -> PlanRecord:
 
 
 def course_as_text(record: PlanRecord) -> str | None:
-    """For config.yaml. An extended run is repeated as one run, and a very long course is left to the clock."""
-    text = json.dumps({"rounds": [*map(asdict, record.rounds)], "paces": [*map(asdict, record.paces)]})
+    """For config.yaml. An extended run is repeated as one run, and a very long course from its counts alone."""
+    decisions = {"rounds": [*map(asdict, record.rounds)], "paces": [*map(asdict, record.paces)]}
+    text = json.dumps({"chosen": _counts(record.settings), **decisions})
     return text if record.paces and not record.extensions and len(text) < LARGEST_FILE / 2 else None
 
 
@@ -178,12 +179,10 @@ def follow_course(record: PlanRecord, text: str, config: TrainConfig) -> None:
     """Unless the counts that it came to have been changed."""
     try:
         course = PlanRecord(**json.loads(text))
-        made, last = sum(each.tokens for each in course.rounds), course.paces[-1]
-    except (ValueError, TypeError, IndexError):
+    except (ValueError, TypeError):
         raise UserError("--course is not as a run wrote it. Remove that line from the config.") from None
-    stored = config.replay_tokens if config.data_path else config.corpus_tokens
-    if (last.stage2_start_step, last.num_steps, made) == (config.stage2_start_step, config.num_steps, stored or 0):
-        record.rounds, record.paces = course.rounds, course.paces
+    if course.chosen == _counts(asdict(config)):
+        record.rounds, record.paces, record.clocked_step = course.rounds, course.paces, config.num_steps
     else:
         log.warning("--course has no effect, since the counts of steps or tokens are not those that it came to.")
 

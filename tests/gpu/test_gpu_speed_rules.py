@@ -194,7 +194,8 @@ def test_cuda_graphs_give_transformers_tokens_or_make_way(fault, cause):
     how = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": VOCAB_SIZE}
     expected = [stock.generate(torch.tensor([p]), **how)[0, len(p) :].tolist() for p in ([5, 6, 7, 5, 6], [9, 8])]
     assert found["tokens"] == expected * 3
-    assert [cause in line for line in found["said"]] == ([True] if cause else [])
+    said = [line for line in found["said"] if not line.startswith("Paged")]  # whose check also meets changing numbers
+    assert [cause in line for line in said] == ([True] if cause else []) and (cause or not found["said"])
     assert found["replays"] < 4 if cause else found["replays"] > 30 and found["captures"] <= 4
 
 

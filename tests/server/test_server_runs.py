@@ -96,6 +96,11 @@ def test_a_server_that_has_a_drafter_gets_few_requests_and_no_top_k(tiny_folder)
     assert runner.concurrency == 32 and {request["top_k"] for request in server.requests} == {-1}
 
 
+def test_the_printed_command_takes_as_many_gpus_as_the_heads_allow(tiny_folder, tmp_path, capsys):
+    main(["vllm", *flags(model_path=tiny_folder, hidden_states_path=tmp_path, server_gpus=3)])
+    assert capsys.readouterr().out.endswith(" --tensor-parallel-size 2\n")
+
+
 def test_missing_layers_are_refused_with_the_command_that_works(tiny_folder, train, refusal, tmp_path):
     with extracting(tiny_folder, tmp_path / "states", drafter="mlp") as server:
         message = refusal(train, tmp_path / "run", server=server.url, drafter="eagle3", **BRIEF)

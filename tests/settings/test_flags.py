@@ -39,7 +39,7 @@ CHANGE_THE_WEIGHTS = {
     "draft_vocab_size": 100,
     "answer_length": 12,
     "validation_share": 0.5,
-    "seq_length": 16,
+    "seq_length": 8,
     "recipe": "tuned",
     "stage2_start_step": 1,
     "batch_size": 1,

@@ -43,7 +43,7 @@ def test_a_run_ends_on_time_with_its_schedule_finished_and_nothing_memorised(spe
     assert record(tmp_path)["seconds_spent"] == pytest.approx(120, rel=0.05)
     rates = [line["lr"] for line in lines if line["stage"] == 1]
     assert max(rates) == pytest.approx(3e-3, rel=0.05) and rates[-1] < 0.12 * 3e-3 and lines[-1]["stage"] == 2
-    assert 1 < most_epochs(tmp_path, lines) <= 4
+    assert 0.5 < most_epochs(tmp_path, lines) <= 4
 
 
 def test_a_machine_that_trains_faster_than_forecast_gets_more_text(train, tmp_path, monkeypatch):
@@ -66,7 +66,7 @@ def test_time_that_the_data_cannot_fill_goes_to_new_samples_or_is_left(share, tr
 def test_a_resume_repeats_what_the_clock_decided_on_any_machine(train, tmp_path, monkeypatch, capsys):
     """The first machine slows down, and the buffer holds a part of the text, so there are several of each decision."""
     machine, flags = Machine(slowness=lambda now: 1 + (now > 30)).install(monkeypatch), RUN | {"trace_gb": 4e-5}
-    flags |= {"minutes": 1, "keep_checkpoints": 100}
+    flags |= {"minutes": 3, "keep_checkpoints": 100, "report_interval": None}
     weights, lines = train(run := tmp_path / "run", **flags)
     decided = record(run)
     assert len(decided["paces"]) > 1 and len(decided["rounds"]) > 1

@@ -77,7 +77,7 @@ def test_plan_tells_of_the_run_that_train_then_makes(train, tiny_folder, tmp_pat
     flags = {"minutes": 1, "answer_length": 200, "seq_length": 128, "speculator_width": 32, "stage2_share": 0}
     machine = Machine(step_seconds=2, token_seconds=0.01).install(monkeypatch)
     monkeypatch.setattr(Forecast, "step", lambda *_: machine.step_seconds)
-    monkeypatch.setattr(Forecast, "prefill", lambda _, tokens: tokens * machine.token_seconds)
+    monkeypatch.setattr(Forecast, "prefill", lambda _, tokens, *__: tokens * machine.token_seconds)
     monkeypatch.setattr(Forecast, "decoding_pass", lambda _, rows, *__: rows * machine.token_seconds)
     main(["plan", f"--model_path={tiny_folder}", *(f"--{name}={value}" for name, value in flags.items())])
     said = dict(re.findall(r"  (\S.*?)  +([\d,.]+)\n", capsys.readouterr().out))

@@ -49,7 +49,7 @@ def test_each_token_passes_through_the_model_once_and_the_buffer_keeps_its_size(
     run, _, lines, held = unbroken
     texts = [text["tokens"].tobytes() for path in run.glob("corpus/*.arrow") for text in read_shard(path)]
     assert len(set(texts)) == len(texts) and 1500 <= sum(map(len, texts)) / 8 < 1600
-    assert len(rounds(run)) >= 4 and len(lines) == 16 and 0.5 * HELD < min(held) <= max(held) < 1.25 * HELD
+    assert len(rounds(run)) >= 4 and len(lines) == 16 and 0.5 * HELD < min(held) <= max(held) <= HELD
 
 
 @pytest.mark.parametrize("place", ["disk", "memory"])
@@ -107,6 +107,6 @@ def test_ranks_divide_each_round_and_resume_on_fewer(layout, tmp_path, monkeypat
     flags |= {"trace_gb": RUN["trace_gb"], "stage2_start_step": 6, "validation_share": 0}
     space.train("run", 2, ("no disk, then SIGUSR1", 4, 0), expect=75, **flags, **layout)
     first = rounds(tmp_path / "run")[0]
-    assert len(first["shards"]) >= 2 and first["tokens"] < 1.25 * HELD and not stored_states(tmp_path / "run/corpus")
+    assert len(first["shards"]) >= 2 and first["tokens"] <= HELD + 2 and not stored_states(tmp_path / "run/corpus")
     space.train("run", 1, **flags)
     assert len(space.metrics("run")) == 6 and 900 <= sum(each["tokens"] for each in rounds(tmp_path / "run")) < 950

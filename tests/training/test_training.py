@@ -6,10 +6,15 @@ import torch
 import yaml
 from kills import kill_at, same
 from tiny import ARCHITECTURES, save_tiny
+from transformers import LlamaConfig
 
 from fms_fsdp.data.stream.shards import read_shard
+from fms_fsdp.mesh import World
 from speculator.cli import main
 from speculator.drafters import FROM_SCRATCH
+from speculator.settings.train import TrainConfig
+from speculator.training.plan.drafter_flags import new_shape
+from speculator.training.plan.recipes import with_defaults
 from speculator.training.trainer import Trainer
 
 CASES = [(family, "llama") for family in FROM_SCRATCH]
@@ -80,6 +85,17 @@ def test_num_steps_extends_a_budgeted_run(family, train, tmp_path):
     assert train(tmp_path, num_steps=steps + 1, **unset)[1][-1]["step"] == steps + 1
 
 
+def test_a_cpu_trains_a_small_eagle3_and_one_for_llama_cpp_has_few_wide_heads():
+    model = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_attention_heads=32)
+
+    def shape(**flags):
+        found = new_shape(model, with_defaults(TrainConfig(model_path="x", drafter="eagle3", **flags), World()))
+        return found.inner_width, found.heads, found.head_width
+
+    assert [shape(), shape(engine="llama.cpp")] == [(1024, 32, 64), (1024, 8, 128)]
+    assert shape(engine="llama.cpp", speculator_units=9999) == (5504, 32, 64)
+
+
 def test_steps_that_do_not_unroll_train_the_first_position_as_the_others_do(train, tmp_path):
     flags = {"drafter": "eagle3", "num_steps": 3, "stage2_start_step": 3}
     (_, every), (_, third) = (train(tmp_path / str(n), **flags, unroll_interval=n) for n in (1, 3))
@@ -125,7 +141,7 @@ def test_the_model_writes_its_own_corpus(chat, train, tmp_path):
 @pytest.mark.parametrize("flag", ["init_from", "ckpt_load_path"])
 def test_a_run_can_start_from_another(flag, train, finished_run, tmp_path):
     first = json.loads((finished_run / "metrics.jsonl").read_text().splitlines()[0])
-    _, metrics = train(tmp_path, speculator_width=None, **{flag: finished_run})
+    _, metrics = train(tmp_path, speculator_width=None, drafter="mlp", **{flag: finished_run})
     assert metrics[0]["step"] == 1 and metrics[0]["loss"] < first["loss"]
 
 

@@ -127,7 +127,7 @@ class Stream:
 
 
 class WholeChats(Stream):
-    """For storing hidden states. The ring is of tokens, and a chat goes whole to the row in which it starts."""
+    """For storing hidden states. Rows count tokens and never wrap, and a chat goes whole to its first row."""
 
     def _weights(self) -> Sequence[float]:
         return [weight * part.tokens / part.targets for weight, part in zip(self._corpus.weights, self._parts)]
@@ -137,12 +137,11 @@ class WholeChats(Stream):
 
     def _pieces(self, dataset: int, start: int) -> Iterator[Piece]:
         part, start = self._parts[dataset], start % self._parts[dataset].tokens
-        for document, first, stop in _overlaps(part.ends, start, self._body):
+        for document, first, stop in _overlaps(part.ends, start, min(self._body, part.tokens - start)):
             if not part.chats[document]:
                 yield self._piece(dataset, document, first, stop)
-            elif first == 0 and start < part.tokens:  # the ring's last row would come round to the first chats again
+            elif first == 0:
                 yield self._piece(dataset, document)
-            start += stop - first
 
 
 def _overlaps(ends: np.ndarray, start: int, size: int) -> Iterator[tuple[int, int, int]]:

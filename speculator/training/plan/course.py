@@ -22,6 +22,8 @@ STAGE2_SHARE = {"own text": 0.025, "other text": 0.1}
 CLOSING, DRIFT, HORIZON, LONGEST_PREFILL = 0.02, 0.015, 0.05, 0.05
 # A round is full once less than this share is missing.
 NEARLY = 0.05
+# A round needs some targets, however late it is, unless the text seems to have none.
+MOST_EMPTY_LAPS = 20
 # A batch is slow while its last rows finish. So the clock gets more rows than it has time for, and cuts them off.
 SPARE_ROWS, FEWEST_ROWS = 1.2, 2
 
@@ -133,16 +135,16 @@ class Course:
     def start_timing(self) -> None:
         self._mark = self.left()
 
-    def stepped(self, step: int, stage: int) -> None:
-        """After each step, with the time since the one before."""
+    def stepped(self, step: int, stage: int, steps: int = 1) -> None:
+        """After so many steps, with the time since those before."""
         if not self.allowed or step <= self.record.clocked_step:
             return
         left = self.left()
         seconds, self._mark, count = max(self._mark - left, 1e-6), left, self._measured[stage]
         if not count and stage == 1:  # which warms up
-            seconds = min(seconds, 3 * self.costs.steps[1])
+            seconds = min(seconds, 3 * steps * self.costs.steps[1])
         weight = min(max(1 / max(count, 1), seconds / (HORIZON * self.allowed)), 1)
-        self.costs.steps[stage] += weight * (seconds - self.costs.steps[stage])
+        self.costs.steps[stage] += weight * (seconds / steps - self.costs.steps[stage])
         self._measured[stage] += 1
         self.revise(step)
 
@@ -212,7 +214,8 @@ class Course:
         if self.allowed and self.fixed_stage1 is None:
             seconds = self._stage1_seconds() - current.tokens * training
             wanted = min(room, seconds / (making + training))
-        if not self._text_left or (current.targets and wanted < NEARLY * current.tokens):
+        is_begun = current.targets or len(current.shards) > MOST_EMPTY_LAPS * self.ranks
+        if not self._text_left or (is_begun and wanted < NEARLY * current.tokens):
             return None
         self.expected_tokens = current.tokens + int(max(min(wanted, self._text_left), 1))
         if self.allowed and not supply.is_generated:

@@ -74,7 +74,7 @@ def check_obeyed(given: DrafterSettings, family: str, shape: Any, origin: str | 
     faults = [
         f"--{name}={getattr(given, name)} cannot be obeyed, since {holder} has {name}={true[name]}"
         for name, value in _flags(given, shape.vocab_size).items()
-        if true.get(name, value) != value and not (name == "speculator_units" and true[name] < value)
+        if true.get(name, value) != value and not (name == "speculator_units" and true[name] <= max(value, 64))
     ]
     if faults:
         cure = "train a new drafter, without --init_from or --ckpt_load_path" if origin else "choose another --drafter"

@@ -43,6 +43,8 @@ from speculator.training.traces.sources import SAMPLES_PER_DIMENSION, prompts_pe
 CORPUS_TOKENS_PER_TARGET = 1.5
 # A chat of the corpus may come to this many times --answer_length, on average.
 MEAN_LIMIT = 1.7
+# What generation keeps for a token, states aside.
+TOKEN_BYTES = 64
 LIBRARIES, BASE, DRAFTER = "libraries", "base model", "drafter and optimizer"
 CORPUS, ANSWERS, CHECKPOINT = "while generating the corpus", "while answering prompts", "while gathering a checkpoint"
 START = "while starting the drafter"
@@ -280,6 +282,7 @@ class Estimate:
     def _generating(self, work: Work, layers: int, held: float) -> float:
         # The texts, and then the same as one trace.
         trace, footprint = self.footprint.states(work.rows * work.length, layers), self.footprint
+        trace += work.rows * work.length * TOKEN_BYTES
         if self.config.server:
             return 2 * trace + self.blocks * footprint.reading(work.rows * work.length, work.length, layers)
         budget = generation_budget(self.device, self.capacity - held - trace)

@@ -22,6 +22,9 @@ from speculator.training.traces.sources import prompts_per_row
 PROMPT_TOKENS = 64
 # An answer is taken to use this share of its limit, or to have so many tokens.
 ANSWER_SHARE, REASONING_TOKENS = 0.7, 2000
+INT8_GAIN = 4
+# However small the model, the host takes so long to start a decoding pass, and a step.
+LEAST_PASS, LEAST_STEP = 0.002, 0.01
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,8 @@ class Forecast:
     def chat_tokens(self) -> float:
         return PROMPT_TOKENS + self.answer_tokens
 
-    def prefill(self, tokens: float) -> float:
-        return 2 * self.estimate.active * tokens / self.rates.flops
+    def prefill(self, tokens: float, in_8_bits: bool = False) -> float:
+        return 2 * self.estimate.active * tokens / self.rates.flops / (INT8_GAIN if in_8_bits else 1)
 
     def decoding_pass(self, rows: int, slots: float, in_8_bits: bool = False) -> float:
         """Of a batch that reads so many slots of its cache. Under tensor parallelism both are the group's."""
@@ -89,7 +92,8 @@ class Forecast:
         weights = (estimate.in_blocks - idle) / estimate.config.tp_size + estimate.in_head
         flops = 2 * rows * (estimate.active / estimate.config.tp_size + estimate.in_head)
         read = weights * estimate.dtype.itemsize + estimate.footprint.cache(1, int(slots))
-        return (flops / self.rates.flops + read / self.rates.bandwidth) / (3 if in_8_bits else 1)
+        seconds = flops / self.rates.flops + read / self.rates.bandwidth
+        return max(seconds / (INT8_GAIN if in_8_bits else 1), LEAST_PASS)
 
     def step(self, targets: float) -> float:
         config, drafter = self.estimate.config, self.drafter
@@ -99,7 +103,8 @@ class Forecast:
         by_muon = muon_parameters(drafter) if config.optimizer == "muon" else ()
         matrices = (weight for name, weight in drafter.named_parameters() if name in by_muon)
         muon = sum(weight.numel() * flops_per_weight(weight, muon_rows(config)) for weight in matrices)
-        return (drafts * flops_per_target(drafter, USUAL_SAMPLE if is_sampled else None) + muon) / self.rates.flops
+        flops = drafts * flops_per_target(drafter, USUAL_SAMPLE if is_sampled else None) + muon
+        return max(flops / self.rates.flops, LEAST_STEP)
 
     def stage2_step(self, prompt_tokens: float) -> float:
         """With prompts of this mean length."""

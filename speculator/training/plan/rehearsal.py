@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fms_fsdp.arithmetic import ceil_div, round_up
 from fms_fsdp.base.generation.scheduler import Claim, Scheduler
 from fms_fsdp.base.trace import FINAL
 from speculator.storage.plan_file import Lot, PlanRecord
@@ -17,7 +18,8 @@ from speculator.training.plan.room import Room, token_bytes
 
 # The spread of the logarithm of an answer's length.
 SPREAD = 0.7
-PASSES = 16
+# Decoding passes are played so many at a time, and a budget's steps in so many strides.
+PASSES, STRIDES = 16, 1000
 # From a GPU's host, in bytes a second: a copy to pinned memory, and one to the device.
 HOST_BANDWIDTH = 7e9
 
@@ -52,6 +54,14 @@ class _Chat(Claim):
     end: int
 
 
+@dataclass(frozen=True)
+class _Shard:
+    tokens: int
+    target_share: float
+    seconds: float
+    is_cut: bool
+
+
 class Rehearsal:
     """One rank is played, and the others are taken to be like it."""
 
@@ -59,6 +69,7 @@ class Rehearsal:
         self.forecast, self.room, self.account = forecast, room, Account()
         self.estimate, self.config = forecast.estimate, forecast.estimate.config
         self._random, self._making = np.random.default_rng(0), 0.0
+        self._played: dict[str, tuple[int, _Shard]] = {}
 
     def play(self) -> Account:
         config, account, forecast = self.config, self.account, self.forecast
@@ -92,13 +103,16 @@ class Rehearsal:
             if step >= pace.num_steps:
                 break
             stage = 1 if step < pace.stage2_start_step else 2
-            account.seconds[stage] += seconds[stage]
+            ends = pace.stage2_start_step, pace.num_steps, current.step + current.steps if current else 0
+            steps = min(end - step for end in ends if end > step)
+            steps = min(steps, math.ceil(allowed / STRIDES / seconds[stage])) if allowed else steps
+            account.seconds[stage] += steps * seconds[stage]
             if stage == 1 and current and self.estimate.backend.has_own_memory and each:
                 held = current.tokens * each / self.room.ranks
                 fetched = 1 if sizing.on_disk else max(1 - self.room.device / held, 0)
-                account.seconds[1] += fetched * held / course.epoch_steps(current) / HOST_BANDWIDTH
-            account.steps[stage], step = account.steps[stage] + 1, step + 1
-            course.stepped(step, stage)
+                account.seconds[1] += steps * fetched * held / course.epoch_steps(current) / HOST_BANDWIDTH
+            account.steps[stage], step = account.steps[stage] + steps, step + steps
+            course.stepped(step, stage, steps)
         self._close(course, sizing, each)
         return account
 
@@ -132,38 +146,49 @@ class Rehearsal:
         return [Lot(lap.rows.start, len(lap.rows), tokens)], int(tokens / self.estimate.lengths.tokens_per_target)
 
     def _generate(self, lap: Lap) -> tuple[list[Lot], int]:
+        """A long run has many laps that are much alike, and one stands for those that the clock does not cut."""
+        key = f"{len(lap.rows):.1e} {lap.room:.1e}"
+        rows, played = self._played.get(key, (0, None))
+        if played is None or replace(lap, room=math.inf).is_enough(played.tokens, played.seconds):
+            rows, played = len(lap.rows), self._batch(lap)
+            if not played.is_cut or played.tokens >= lap.room:
+                self._played[key] = rows, played
+        scale = len(lap.rows) / rows
+        self.account.seconds[0] += played.seconds * scale
+        tokens = played.tokens * len(lap.rows) / math.ceil(rows / lap.ranks)
+        kept = min(tokens, lap.wanted)
+        self.account.thrown_away += tokens - kept
+        return [Lot(lap.rows.start, len(lap.rows), math.ceil(kept), played.is_cut)], int(kept * played.target_share)
+
+    def _batch(self, lap: Lap) -> _Shard:
         estimate, backend, pooling = self.estimate, self.estimate.backend, self.config.tp_size
         chats = [self._chat() for _ in range(math.ceil(len(lap.rows) / lap.ranks) * pooling)]
         longest, mean = max(chat.most for chat in chats), sum(chat.most for chat in chats) / len(chats)
         rows, slots = estimate.batch(len(chats), longest, mean)
-        page = backend.page_slots
-        scheduler, waiting = Scheduler[_Chat](rows, -(-slots // page), page), deque(chats)
-        elapsed, tokens, is_cut, has_finished = 0.0, 0, False, False
+        page, bucket = backend.page_slots, backend.pool_bucket(slots)
+        scheduler, waiting = Scheduler[_Chat](rows, ceil_div(slots, page), page), deque(chats)
+        seconds, tokens, is_cut, has_finished = 0.0, 0, False, False
         while not is_cut:
             for chat in scheduler.arrange(waiting, PASSES):
                 tokens += chat.length * (chat.length == PROMPT_TOKENS)
-                elapsed += self.forecast.prefill(chat.length / pooling) / (3 if self.forecast.in_8_bits else 1)
+                seconds += self.forecast.prefill(chat.length / pooling, self.forecast.in_8_bits)
             if not (running := scheduler.running):
                 break
-            read = len(running) * max(chat.length for chat in running)
-            if estimate.footprint.is_paged:
-                bucket = backend.pool_bucket(slots)
-                highest = min(-(-page * max(max(chat.pages) for chat in running) // bucket) * bucket, slots)
-                read = highest if backend.has_own_memory else sum(chat.length for chat in running)
+            if not estimate.footprint.is_paged:
+                read = len(running) * max(chat.length for chat in running)
+            elif backend.has_own_memory:  # the pool, up to its last page in use
+                read = min(round_up(page * max(max(chat.pages) for chat in running), bucket), slots)
+            else:
+                read = sum(chat.length for chat in running)
             size = min(backend.batch_rows(len(running), True), rows)
-            elapsed += PASSES * self.forecast.decoding_pass(size, read, self.forecast.in_8_bits)
+            seconds += PASSES * self.forecast.decoding_pass(size, read, self.forecast.in_8_bits)
             for chat in running:
                 tokens += min(PASSES, chat.end - chat.length)
                 chat.length = min(chat.length + PASSES, chat.end)
                 chat.is_done = chat.length == chat.end
                 has_finished |= chat.is_done
-            is_cut = has_finished and lap.is_enough(tokens // pooling, elapsed)
-        self.account.seconds[0] += elapsed
-        copies, targets = len(lap.rows) / len(chats), sum(chat.length - PROMPT_TOKENS for chat in chats)
-        kept = min(tokens * copies, lap.wanted)
-        self.account.thrown_away += tokens * copies - kept
-        lot = Lot(lap.rows.start, len(lap.rows), math.ceil(kept))
-        return [replace(lot, is_cut=is_cut)], int(targets * kept / tokens)
+            is_cut = has_finished and lap.is_enough(tokens // pooling, seconds)
+        return _Shard(tokens // pooling, sum(chat.length - PROMPT_TOKENS for chat in chats) / tokens, seconds, is_cut)
 
     def _chat(self) -> _Chat:
         length, typical = self.config.answer_length, self.forecast.answer_tokens

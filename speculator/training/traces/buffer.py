@@ -5,7 +5,8 @@ device while that has room, and then on the host. A new round's states take the 
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
@@ -80,7 +81,10 @@ class Buffer:
         made = tokens = len(rows) * int(self.supply.row_tokens)
         if self.supply.is_generated:
             made = sum(trace.tokens.numel() for trace in traces)
-            traces = _up_to(traces, lap.wanted - sum(world.gather(made)[: world.rank]))
+            # Chats past the count of tokens are left out whole, so that the corpus is the same on any number of ranks.
+            ends = accumulate((trace.tokens.numel() for trace in traces), initial=0)
+            wanted = lap.wanted - sum(world.gather(made)[: world.rank])
+            traces = _up_to(traces, math.ceil(min(next((end for end in ends if end >= wanted), made), lap.room)))
             tokens = sum(trace.tokens.numel() for trace in traces)
         lots = world.gather(Lot(rows.start, len(rows), tokens, is_cut, is_trimmed=tokens < made))
         if tokens:
@@ -172,7 +176,7 @@ class Buffer:
         self.world.barrier()
 
 
-def _up_to(traces: list[Trace], tokens: float) -> list[Trace]:
-    """The first ones, until they have so many tokens."""
-    before: Iterator[int] = accumulate((trace.tokens.numel() for trace in traces), initial=0)
-    return [trace for trace, earlier in zip(traces, before) if earlier < tokens]
+def _up_to(traces: list[Trace], tokens: int) -> list[Trace]:
+    """Their first so many tokens."""
+    starts = accumulate((trace.tokens.numel() for trace in traces), initial=0)
+    return [trace.select(slice(1), tokens - start) for trace, start in zip(traces, starts) if start < tokens]

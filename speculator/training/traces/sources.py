@@ -207,11 +207,11 @@ def step_parts(
 
 
 def first_parts(source: TraceSource, rows: int, tokens: int, world: World) -> Iterator[Trace]:
-    """The same traces on every rank and at any batch size: of the first `rows` rows, until they have these `tokens`."""
+    """As many traces on every rank and at any batch size: of the first `rows` rows, until they have these `tokens`."""
     for row in range(rows):
         for part in source(range(row, row + 1), Stopwatch(world.device)):
             yield part.traced()
-            if (tokens := tokens - len(_own_slots(part.text))) <= 0:
+            if world.any((tokens := tokens - len(_own_slots(part.text))) <= 0):
                 return
 
 

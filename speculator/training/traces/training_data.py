@@ -177,7 +177,7 @@ class TrainingData:
 
     def _own_corpus(self, buffer: Buffer, at: Position) -> Corpus:
         rounds, first_step = self.plan.record.rounds, self.plan.start.step
-        if at.step <= first_step and self.course.wants_text(at.step):
+        if (at.step <= first_step or not rounds) and self.course.wants_text(at.step):
             self._fill(buffer, at)
         early = [each for each in rounds if each.step <= first_step] or rounds[:1]
         for each in early:
