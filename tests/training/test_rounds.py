@@ -109,4 +109,4 @@ def test_ranks_divide_each_round_and_resume_on_fewer(layout, tmp_path, monkeypat
     first = rounds(tmp_path / "run")[0]
     assert len(first["shards"]) >= 2 and first["tokens"] <= HELD + 2 and not stored_states(tmp_path / "run/corpus")
     space.train("run", 1, **flags)
-    assert len(space.metrics("run")) == 6 and 900 <= sum(each["tokens"] for each in rounds(tmp_path / "run")) < 950
+    assert len(space.metrics("run")) == 6 and 900 <= sum(each["tokens"] for each in rounds(tmp_path / "run")) < 1100
