@@ -83,6 +83,12 @@ def test_a_resume_repeats_what_the_clock_decided_on_any_machine(train, tmp_path,
     ).read_bytes()
 
 
+def test_a_course_that_was_edited_is_refused_and_one_for_other_counts_is_passed_over(train, tmp_path, refusal, capsys):
+    assert "--course is not as a run wrote it" in refusal(train, tmp_path, course='{"rounds": 3}')
+    assert len(train(tmp_path, course='{"chosen": {"num_steps": 5}}', num_steps=2, stage2_start_step=2)[1]) == 2
+    assert "--course has no effect" in capsys.readouterr().err
+
+
 def test_a_killed_run_keeps_to_its_budget(train, tmp_path, monkeypatch):
     Machine().install(monkeypatch)
     kill_at(20, monkeypatch, train, tmp_path, **RUN)

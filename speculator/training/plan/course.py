@@ -103,7 +103,7 @@ class Course:
         """Whether a round is to be filled before this step."""
         current = self.round_at(step)
         if self.supply is None or current is None:
-            return self.supply is not None and (not self.record.rounds)
+            return bool(self.supply and not self.record.rounds)
         if current is not self.record.rounds[-1] or not current.steps:
             return not current.steps
         last = self.fixed_stage1 if self.fixed_stage1 is not None else math.inf

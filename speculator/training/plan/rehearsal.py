@@ -27,7 +27,7 @@ HOST_BANDWIDTH = 7e9
 @dataclass
 class Account:
     tokens: int = 0  # of text that went through the base model for stage 1
-    thrown_away: float = 0  # of those, the ones that were never trained on
+    thrown_away: float = 0  # of those, the ones that were never trained on, held-out text included
     epochs: float = 0  # the most over any of them
     rounds: int = 0
     steps: dict[int, int] = field(default_factory=lambda: {1: 0, 2: 0})
@@ -129,11 +129,12 @@ class Rehearsal:
 
     def _close(self, course: Course, sizing: supply.Sizing, each: int) -> None:
         account, rounds = self.account, course.record.rounds
+        held_out = 0 if self.config.data_path else self.config.validation_share
         account.rounds, account.tokens = len(rounds), course.made_tokens
         for current, last in zip(rounds, [*(later.step for later in rounds[1:]), account.steps[1]]):
             epochs = (last - current.step) / course.epoch_steps(current)
             account.epochs = max(account.epochs, epochs)
-            account.thrown_away += current.tokens * max(1 - epochs, 0)
+            account.thrown_away += current.tokens * (held_out + (1 - held_out) * max(1 - epochs, 0))
             account.buffer_tokens = max(account.buffer_tokens, current.tokens * bool(each))
         size = account.buffer_tokens * each
         on_device = min(size, self.room.device * self.room.ranks)

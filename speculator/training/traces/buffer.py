@@ -35,6 +35,7 @@ from speculator.training.traces.texts import Text, read_pieces
 
 log = logging.getLogger(__name__)
 LOST, BARE, WHOLE = "lost", "has no states", "whole"
+COMPUTED_AGAIN = "The hidden states in %s %s, so they are computed again."
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Buffer:
         found = world.gather([self._condition(path) for path, _ in shards[world.rank :: world.size]])
         conditions = [found[at % world.size][at // world.size] for at in range(len(shards))]
         for reason in set(conditions) - {LOST, BARE, WHOLE}:
-            log.info("The hidden states in %s %s, so they are computed again.", self.text.folder, reason)
+            log.info(COMPUTED_AGAIN, self.text.folder, reason)
         if set(conditions) <= {WHOLE}:
             return
         # A buffer that has shrunk since cannot take them. The base model then reads each row in its step.

@@ -23,7 +23,7 @@ from speculator.training.plan.course import Course
 from speculator.training.plan.forecast import Forecast
 from speculator.training.plan.room import Room, free_disk
 from speculator.training.plan.run_plan import DATA, Plan
-from speculator.training.traces.buffer import Buffer
+from speculator.training.traces.buffer import COMPUTED_AGAIN, Buffer
 from speculator.training.traces.provenance import objection_to
 from speculator.training.traces.runner import Runner
 from speculator.training.traces.sources import Generating, Passes, Reading, first_parts
@@ -32,6 +32,7 @@ from speculator.training.traces.texts import Text, UserText
 log = logging.getLogger(__name__)
 # Validation takes this many targets, unless their prompts come to more tokens than this.
 HELD_OUT_TARGETS, HELD_OUT_TOKENS = 4096, 8192
+NO_ROOM = "There is no room for the hidden states of one step, so the base model runs again in every step."
 
 
 def users_corpus(base: BaseDescription, runner: Runner, plan: Plan) -> Corpus | None:
@@ -119,61 +120,62 @@ class TrainingData:
             return list(first_parts(source, rows, HELD_OUT_TOKENS, self.world))
 
     def _course(self) -> Course:
-        plan, corpus, world, estimate = self.plan, self.corpus, self.world, self.forecast.estimate
-        allowed, stage1 = plan.seconds_allowed if plan.is_timed else None, plan.fixed_stage1
-        folder = plan.folder.traces if corpus else plan.folder.corpus
-        host = min(world.gather(host_memory(world.ranks_per_node)))
-        room = Room.beside(estimate, world.from_leader(free_disk(folder)), host)
-        text: Text | None = None
-        if corpus and self._has_states(corpus) and (objection := self._objection(corpus)):
-            log.info("The hidden states in %s %s, so they are computed again.", corpus.options.data_path, objection)
-        if plan.config.use_dummy_dataset or (corpus and self._columns(corpus)):
-            sizing = supply.Sizing(self.forecast.costs(generates=False, online=not corpus), None)
-        elif corpus:
-            if stage1 is not None:
-                plan.resolve(replay_tokens=supply.replayed_tokens(plan.config, corpus, stage1))
-            asked = plan.config.replay_tokens if stage1 is not None else plan.given.replay_tokens
-            tokens = min(corpus.tokens if asked is None else asked, corpus.tokens) * (stage1 != 0)
-            sizing = supply.of_data(self.forecast, room, corpus, tokens, allowed or math.inf, stage1, self.layers)
-            length = supply.recorded_length(plan.config, self.base.context_length)
-            stream = WholeChats(corpus, length, plan.config.seed)
-            cycle = stream.rows_in_all if tokens == corpus.tokens else ceil_div(max(tokens, 1), length)
-            text = UserText(stream, cycle, bool(corpus.longest_chat), self.runner, world, folder, length)
-            is_refused = bool(tokens and not sizing.supply)
+        """And the buffer, if the run needs one."""
+        plan, corpus, world = self.plan, self.corpus, self.world
+        allowed, is_stored = plan.seconds_allowed if plan.is_timed else None, bool(corpus and self._columns(corpus))
+        if plan.config.use_dummy_dataset or is_stored:
+            sizing = world.from_leader(supply.Sizing(self.forecast.costs(generates=False, online=not corpus), None))
         else:
-            text = OwnText(self.base, self.runner, plan, folder)
-            if stage1 is not None:
-                plan.resolve(corpus_tokens=supply.own_tokens(plan.config, stage1))
-            if limit := plan.config.corpus_tokens if stage1 is not None else plan.given.corpus_tokens:
-                plan.check_matches({"corpus_tokens": limit})
-            plan.check_matches({"answer_length": plan.config.answer_length})
-            every = estimate.every_layer if self.runner.gives(estimate.every_layer) else ()
-            forecast, layers = (
-                replace(self.forecast, in_8_bits=text.in_8_bits),
-                (self.layers, (*{*every, *self.layers},)),
-            )
-            sizing = supply.of_own_corpus(forecast, room, limit or math.inf, allowed or math.inf, *layers)
-            is_refused = not sizing.layers
-        sizing = world.from_leader(sizing)
-        if text and is_refused:
-            log.info("There is no room for the hidden states of one step, so the base model runs again in every step.")
-        if text and sizing.supply:
-            self.buffer = Buffer(self.base, plan, text, self.layers, sizing, room)
+            disk = world.from_leader(free_disk(plan.folder.traces if corpus else plan.folder.corpus))
+            room = Room.beside(self.forecast.estimate, disk, min(world.gather(host_memory(world.ranks_per_node))))
+            seconds = allowed or math.inf
+            text, sizing = self._users_text(corpus, room, seconds) if corpus else self._own_text(room, seconds)
+            sizing = world.from_leader(sizing)
+            self.buffer = Buffer(self.base, plan, text, self.layers, sizing, room) if sizing.supply else None
         return Course(
             plan.record,
             plan.config,
-            world.size,
-            self.forecast.step_targets,
-            sizing.costs,
-            plan.clock.left,
-            allowed,
-            plan.start.step,
-            stage1,
-            plan.config.regenerate or not corpus or bool(self._columns(corpus)),
-            sizing.supply,
-            corpus.targets if corpus else math.inf,
-            plan.follow_the_clock,
+            ranks=world.size,
+            step_targets=self.forecast.step_targets,
+            costs=sizing.costs,
+            left=plan.clock.left,
+            allowed=allowed,
+            first_step=plan.start.step,
+            fixed_stage1=plan.fixed_stage1,
+            own_text=plan.config.regenerate or not corpus or is_stored,
+            supply=sizing.supply,
+            data_targets=corpus.targets if corpus else math.inf,
+            on_change=plan.follow_the_clock,
         )
+
+    def _users_text(self, corpus: Corpus, room: Room, seconds: float) -> tuple[Text, supply.Sizing]:
+        plan, stage1, asked = self.plan, self.plan.fixed_stage1, self.plan.given.replay_tokens
+        if self._has_states(corpus):
+            log.info(COMPUTED_AGAIN, corpus.options.data_path, self._objection(corpus))
+        if stage1 is not None:
+            asked = plan.resolve(replay_tokens=supply.replayed_tokens(plan.config, corpus, stage1)).replay_tokens
+        tokens = min(corpus.tokens if asked is None else asked, corpus.tokens) * (stage1 != 0)
+        sizing = supply.of_data(self.forecast, room, corpus, tokens, seconds, stage1, self.layers)
+        if tokens and not sizing.supply:
+            log.info(NO_ROOM)
+        length = supply.recorded_length(plan.config, self.base.context_length)
+        stream = WholeChats(corpus, length, plan.config.seed)
+        cycle = stream.rows_in_all if tokens == corpus.tokens else ceil_div(max(tokens, 1), length)
+        has_chats = bool(corpus.longest_chat)
+        return UserText(stream, cycle, has_chats, self.runner, self.world, plan.folder.traces, length), sizing
+
+    def _own_text(self, room: Room, seconds: float) -> tuple[Text, supply.Sizing]:
+        plan, limit, every = self.plan, self.plan.given.corpus_tokens, self.forecast.estimate.every_layer
+        text = OwnText(self.base, self.runner, plan, plan.folder.corpus)
+        if plan.fixed_stage1 is not None:
+            limit = plan.resolve(corpus_tokens=supply.own_tokens(plan.config, plan.fixed_stage1)).corpus_tokens
+        plan.check_matches({"answer_length": plan.config.answer_length} | ({"corpus_tokens": limit} if limit else {}))
+        every = tuple({*every, *self.layers}) if self.runner.gives(every) else self.layers
+        forecast = replace(self.forecast, in_8_bits=text.in_8_bits)
+        sizing = supply.of_own_corpus(forecast, room, limit or math.inf, seconds, self.layers, every)
+        if not sizing.layers:
+            log.info(NO_ROOM)
+        return text, sizing
 
     def _own_corpus(self, buffer: Buffer, at: Position) -> Corpus:
         rounds, first_step = self.plan.record.rounds, self.plan.start.step
@@ -185,7 +187,7 @@ class TrainingData:
                 self._take_up(buffer, each)
             else:
                 buffer.restore(each, with_states=False)
-        return self._open([path for each in early for path, _ in buffer.shards_of(each)], holds_out=True)
+        return self._open([path for each in early for path, _ in buffer.shards_of(each)])
 
     def _fill(self, buffer: Buffer, at: Position) -> None:
         course, rounds = self.course, self.plan.record.rounds
@@ -214,11 +216,10 @@ class TrainingData:
     def _reading_of(self, buffer: Buffer, current: Round) -> Reading:
         """All ranks read states on disk alike. Those in memory are each rank's own."""
         config, world, paths = self.plan.config, self.world, [path for path, _ in buffer.shards_of(current)]
-        holds_out = not config.data_path and current.step <= self.plan.start.step
         if world.any(not any(buffer.held.values())):
-            reading = self._reading_from(self._open(paths, holds_out), self.passes, config.seed)
+            reading = self._reading_from(self._open(paths), self.passes, config.seed)
             return replace(reading, place=lambda number: number - current.row)
-        own = self._open(list(buffer.held), holds_out)
+        own = self._open(list(buffer.held))
         stream, batch = Stream(own, self.passes.length, config.seed, held=buffer.held), config.global_batch_size
 
         def place(number: int) -> int:
@@ -248,10 +249,11 @@ class TrainingData:
 
     def _reopened(self, corpus: Corpus) -> Corpus:
         """The buffer may have dropped some of its states since."""
-        return self._open(corpus.files, holds_out=True) if corpus.files else corpus
+        return self._open(corpus.files) if corpus.files else corpus
 
-    def _open(self, files: list[Path], holds_out: bool) -> Corpus:
-        base, share = self.base, self.plan.config.validation_share * holds_out
+    def _open(self, files: list[Path]) -> Corpus:
+        """The user's held-out text never reaches the buffer."""
+        base, share = self.base, 0 if self.plan.config.data_path else self.plan.config.validation_share
         options = DataOptions(str(files[0].parent), validation_share=share)
         return Corpus(
             options, base.tokenizer, base.config.vocab_size, self.plan.folder.index, base.context_length, files
