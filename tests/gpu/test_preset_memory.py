@@ -24,7 +24,7 @@ from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.models.static import StaticModel
 from fms_fsdp.base.parallel.tensor_parallel import block_plan, split_block
-from fms_fsdp.base.trace import FINAL
+from fms_fsdp.base.trace import FINAL, Trace
 from fms_fsdp.data.prepare.conversion import BATCH_SIZE
 from fms_fsdp.data.prepare.sampling import ASSUMED_PROMPT
 from fms_fsdp.data.stream.packing import Piece
@@ -61,7 +61,28 @@ def test_a_preset_peaks_below_70_gb_and_near_its_plan(preset, ranks, tmp_path):
         print(f"  {name:38}{peak / 1e9:8.1f}{planned.get(name, float('nan')) / 1e9:8.1f}")
     for data in DATA:
         assert peaks[data] <= 70e9 and planned[data] == pytest.approx(peaks[data], rel=0.15), data
-    assert planned[START] == pytest.approx(peaks[START], rel=0.15)
+
+
+@pytest.mark.parametrize("preset", SHAPES)
+def test_starting_an_eagle3_takes_about_what_is_planned(preset, tmp_path):
+    LlamaConfig(**SHAPES[preset], dtype="bfloat16").save_pretrained(tmp_path)
+    peak, planned = on_gpu(measure_start, str(tmp_path))
+    print(f"{preset}: {peak / 1e9:.1f} GB, and {planned / 1e9:.1f} planned")
+    assert 0.9 * peak < planned < 1.5 * peak
+
+
+def measure_start(folder):
+    estimate = estimate_for(parse(PlanConfig, {"model_path": folder, "drafter": "eagle3", "device": "cuda"}))
+    if not REAL:
+        meta_memory.install()
+    shape, tokens = estimate.drafter.shape, torch.randint(1000, (1, 8 * estimate.model.hidden_size))
+    with pick_device("cuda"):
+        table = torch.ones(shape.vocab_size, shape.width, dtype=torch.bfloat16)
+        before = torch.cuda.memory_allocated()
+        states = {k: torch.ones(*tokens.shape, shape.width, dtype=table.dtype) for k in (FINAL, *shape.taps)}
+        drafter = type(estimate.drafter)(shape)
+    drafter.initialize(table, table[: shape.draft_vocab_size]).prime(Trace(tokens, tokens * 0, tokens >= 0, states))
+    return torch.cuda.max_memory_allocated() - before, estimate.phases()[START]
 
 
 class OneRank(World):
@@ -162,7 +183,7 @@ def spare_the_arithmetic(base):
         seen.add(key)
         return run(cache, layers, tokens, *rest)
 
-    base._eager_pass, base.graphs, base._has_flash = once, None, True
+    base._eager_pass, base.graphs, base._has_flash, base.reads_pages = once, None, True, True
     patch("speculator.drafters.layers.attention._flash_agrees").start()
 
 
