@@ -85,7 +85,7 @@ def _plain(setting: Setting, minutes: float, rate: float, chain: Callable[[Draft
 def _corpus(setting: Setting, minutes: float) -> dict[str, Any]:
     torch.manual_seed(0)
     prompts, start = CorpusPrompts(setting.base, setting.config().answer_length, 0), time.perf_counter()
-    requests = (two_turns(prompts.request(0, row), prompts.answer_length) for row in itertools.count())
+    requests = (two_turns(prompts.request(row), prompts.answer_length) for row in itertools.count())
     documents = write_corpus(setting.stock, requests, GENERATION_BATCH, TOP_K, minutes * 60 * CORPUS_SHARE)
     return {"seconds": time.perf_counter() - start, "documents": documents}
 

@@ -31,7 +31,6 @@ def take_terminal(*packages: str) -> None:
     """Show these packages' messages, from the first rank only. Call this before importing the libraries."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # we explain a download that fails
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, on which a CPU reads a large cache sooner
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -27,6 +27,7 @@ from speculator.settings.unused import without_unused
 # sysexits.h's "try again": the run stopped on request with a checkpoint, and is not finished.
 STOPPED = 75
 QUIET_SECONDS = 3
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 FLAG = re.compile("--|-[a-zA-Z]")
 
 
@@ -92,8 +93,17 @@ def read_flags(arguments: list[str], positional: str | None = None) -> dict[str,
     return given
 
 
+def _load_torch() -> None:
+    """On huge pages, where a CPU reads a large cache sooner. An engine that we start must not inherit the setting."""
+    is_ours = HUGE_PAGES not in os.environ
+    os.environ.setdefault(HUGE_PAGES, "1")
+    import_module("torch").empty(1)  # its first allocation reads it
+    if is_ours:
+        del os.environ[HUGE_PAGES]
+
+
 def _run(name: str, values: dict[str, Any], arguments: list[str]) -> None:
-    # Imported only now: torch takes seconds, and mistakes in the flags should not wait for it.
+    _load_torch()  # only now: it takes seconds, and mistakes in the flags should not wait for it
     from fms_fsdp.signals import Stopped
     from speculator.commands.launch import follow_launcher, launch
 

@@ -279,7 +279,7 @@ def test_a_model_reasons_if_its_template_allows_and_the_switch_is_not_off(reason
 def test_the_corpus_asks_as_a_server_does_and_trains_only_the_answer(shape):
     tokenizer = shape.tokenizer(enable_thinking=False)
     base = SimpleNamespace(tokenizer=tokenizer, end_tokens=frozenset([0]), context_length=512)
-    requests = (CorpusPrompts(base, 32, 0).request(0, row) for row in range(20))
+    requests = (CorpusPrompts(base, 32, 0).request(row) for row in range(0, 80, 4))
     question, reply = next(request.turns for request in requests if not request.turns[0].counts)[:2]
     text = tokenizer.decode(question.given).removeprefix("<user>") + "?"
     served = tokenizer.apply_chat_template([user(text)], add_generation_prompt=True, enable_thinking=False)

@@ -146,6 +146,7 @@ OTHER_VALUES = {
     "speculator_width": 16,
     "speculator_layers": 3,
     "speculator_attention_heads": 2,
+    "speculator_units": 64,
     "speculator_tie_weights": False,
     "speculator_scale_input": False,
     "speculator_tables": "random",

@@ -86,7 +86,7 @@ def test_generation_sizes_its_batches_by_their_tokens(monkeypatch):
     monkeypatch.setattr(batch, "free_memory", lambda *_: room + 1)
     sizes = batch_sizes(monkeypatch)
     assert torch.equal(generate(base, REQUESTS, [FINAL]).tokens, expected.tokens)
-    assert sizes[0] == 4 and max(sizes[len(sizes) // 2 :]) == 2  # the short prompts, and the long ones
+    assert list(dict.fromkeys(sizes)) == [4, 3, 1]  # the last two prompts grow into a second page
 
 
 def test_generation_that_runs_out_of_memory_halves_its_batch(monkeypatch):

@@ -114,7 +114,8 @@ def test_servers_run_one_at_a_time_where_two_do_not_fit(foreseen, in_llama_cpp, 
         free = iter([[100e9, 80e9], [99e9, 8e9]])
         monkeypatch.setattr(deployment, "spare_memory", lambda: next(free, [100e9, 80e9]))
     result = in_llama_cpp(f"--lock={tmp_path / 'lock'}", "--rate=0.9", "--draft-cost=0.02", minutes=0.25)
-    assert result["drafts"] and [bool(start["drafts"]) for start in engine.notes("words")[-3:]] == [False, True, False]
+    starts = [False, True, False] if foreseen else [False, True, True, False]  # with the one that failed
+    assert result["drafts"] and [bool(start["drafts"]) for start in engine.notes("words")[-len(starts) :]] == starts
     assert ("does not start beside" in capsys.readouterr().err) != foreseen
 
 

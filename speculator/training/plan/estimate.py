@@ -254,7 +254,7 @@ class Estimate:
         width = self.model.hidden_size
         tokens = SAMPLES_PER_DIMENSION * width + TOKENS_PER_TARGET * row_targets(self.config.seq_length)
         features = max(self.layers - 1, 1) * width
-        fitting = 8 * tokens * features + 12 * features**2 + 40 * width**2
+        fitting = 4 * tokens * features + max(4 * tokens * features, 12 * features**2) + 16 * width**2
         return 4 * self.trained + self._tables + self.footprint.states(tokens, self.layers) + fitting
 
     @property

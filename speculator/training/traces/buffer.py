@@ -54,6 +54,8 @@ class Buffer:
     def __post_init__(self) -> None:
         assert self.sizing.supply
         self.world, self.supply, self.rounds = self.plan.world, self.sizing.supply, self.plan.record.rounds
+        remove_partials(self.text.folder)
+        self.world.barrier()
 
     def shards_of(self, wanted: Round) -> list[tuple[Path, Lot]]:
         firsts = accumulate((len(each.shards) for each in self.rounds), initial=0)
@@ -96,7 +98,6 @@ class Buffer:
     def restore(self, current: Round, with_states: bool = True) -> None:
         """Make again what is missing of a round: after damage, or since its states were dropped or were in memory."""
         world, shards, layers = self.world, self.shards_of(current), sorted({*current.layers, *self.needed})
-        remove_partials(self.text.folder)  # no rank writes before all have gathered
         found = world.gather([self._condition(path) for path, _ in shards[world.rank :: world.size]])
         conditions = [found[at % world.size][at // world.size] for at in range(len(shards))]
         for reason in set(conditions) - {LOST, BARE, WHOLE}:
