@@ -52,7 +52,7 @@ class Plain:
     # Tensors the size of a matmul's result that a loss on it holds at once.
     loss_copies = 2
     # Under a mask, attention takes so many queries at a time.
-    attention_queries = 256
+    attention_queries = 128
     # Its kernel works through every key, masked or not. So it pays to leave out those that no query sees.
     drops_hidden_keys = True
     # For up to so many queries, the plain formula is sooner done than a fused kernel.

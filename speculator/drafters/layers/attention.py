@@ -3,8 +3,10 @@
 Keys and values travel together as `keys_values`, [..., key heads, 2 * head width].
 """
 
+import copy
 from collections.abc import Callable
 from functools import cache, cached_property, partial
+from itertools import repeat
 
 import torch
 import torch.nn.functional as F
@@ -39,9 +41,19 @@ class Visibility:
         self.asked = trace.mask.roll(-1, dims=1) if asked is None else asked
         self.positions, self._ends = upload(trace.positions, slots.device), upload(trace.ends, slots.device)
 
+    @classmethod
+    def of_every_slot(cls, trace: Trace, device: torch.device) -> "Visibility":
+        return cls(trace, torch.arange(trace.tokens.shape[1], device=device).expand_as(trace.tokens), trace.ends > 0)
+
     @cached_property
     def flash_layout(self) -> FlashLayout:
         return FlashLayout(self.trace, self.asked, self.slots.device)
+
+    def of(self, queries: slice) -> "Visibility":
+        """For only some of each row's queries. It shares a layout that has been made already."""
+        some = copy.copy(self)
+        some.slots = self.slots[:, queries]
+        return some
 
     def mask(self, window: int | None, queries: slice) -> Tensor:
         """`window` is the most positions that a query sees."""
@@ -75,14 +87,15 @@ def attend(
         width, windowed = query.shape[-1], bool(window)
         if suits_flash(query.device, query.dtype) and _flash_agrees(query.device, query.dtype, width, windowed):
             return _flash(query, shared, own, visible, window, causal)
-        return _masked(query, shared, own, partial(visible.mask, window), causal, backend.drops_hidden_keys)
+        in_blocks = _by_matmuls if backend.drops_hidden_keys else _masked
+        return in_blocks(query, shared, own, partial(visible.mask, window), causal)
     if visible is not None and window:
         visible = visible & (visible.cumsum(-1) > visible.sum(-1, keepdim=True) - window)
     if visible is None or visible.shape[1] <= backend.few_queries:
         return _plain(query, shared, own, visible, causal)
     # Finding the hidden keys reads the mask's values, which a captured step must not.
     drops_keys = backend.drops_hidden_keys and visible.shape[1] > backend.attention_queries
-    return _masked(query, shared, own, lambda paths: visible[:, paths], causal, drops_keys)
+    return (_by_matmuls if drops_keys else _masked)(query, shared, own, lambda paths: visible[:, paths], causal)
 
 
 @torch.compiler.disable
@@ -128,13 +141,26 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype, width: int, windowed
     return agrees("Flash attention in the drafter", lambda: with_gradients(True), lambda: with_gradients(False))
 
 
-def _masked(
-    query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool, drops_keys: bool
-) -> Tensor:
+def _by_matmuls(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool) -> Tensor:
+    """The plain formula on a few paths at a time, and on the keys that those see. A CPU's fused kernel is slower."""
+
+    def attend_block(span: slice, query: Tensor, shared: Tensor, own: Tensor | None) -> Tensor:
+        seen = (mask := visible(span)).flatten(0, 1).any(0)
+        kept = seen.byte().argsort(descending=True, stable=True)[: round_up(int(seen.sum()), KEY_STEP)]
+        return _plain(query, shared.index_select(1, kept), own, mask.index_select(2, kept), causal)
+
+    size = max(backend_of(query.device).attention_queries // query.shape[2], 1)
+    is_large = query.shape[:4].numel() * shared.shape[1] > MOST_KEPT_PAIRS
+    run = partial(checkpoint, attend_block, use_reentrant=False) if is_large else attend_block
+    parts = enumerate(zip(query.split(size, dim=1), repeat(None) if own is None else own.split(size, dim=1)))
+    return torch.cat([run(slice(n * size, (n + 1) * size), part, shared, keys) for n, (part, keys) in parts], dim=1)
+
+
+def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool) -> Tensor:
     heads, width = query.shape[3:]
     key, value = shared.repeat_interleave(heads // shared.shape[2], dim=2).chunk(2, dim=-1)
     if own is None:
-        return _fused(query, key, value, visible, width, drops_keys).flatten(-2)
+        return _fused(query, key, value, visible, width).flatten(-2)
 
     # Laying every path's keys beside the text would square the count of paths. Instead one extra key stands for them
     # all: extra columns give it the score of their log-sum-exp, and read back the weight that it won.
@@ -150,22 +176,17 @@ def _masked(
     def with_extra_key(paths: slice) -> Tensor:
         return F.pad(F.pad(visible(paths), (ALIGNMENT - 1, 0)), (1, 0), value=True)
 
-    output = _fused(query, key, value, with_extra_key, width, drops_keys)
+    output = _fused(query, key, value, with_extra_key, width)
     from_shared, weight, _ = output.split([width, 1, ALIGNMENT - 1], dim=-1)
     return torch.addcmul(from_shared, weight, from_own).flatten(-2)
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int, drops_keys: bool) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int) -> Tensor:
     (rows, paths, slots), backend = query.shape[:3], backend_of(query.device)
 
     def attend_block(span: slice, queries: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        mask = visible(span)
-        if drops_keys:
-            seen = mask.flatten(0, 1).any(0)
-            kept = seen.byte().argsort(descending=True, stable=True)[: round_up(int(seen.sum()), KEY_STEP)]
-            mask, key, value = mask.index_select(2, kept), key.index_select(1, kept), value.index_select(1, kept)
         queries, key, value = (tensor.transpose(1, 2) for tensor in (queries.flatten(1, 2), key, value))
-        mask = mask.repeat_interleave(slots, dim=1)[:, None]
+        mask = visible(span).repeat_interleave(slots, dim=1)[:, None]
         return F.scaled_dot_product_attention(queries, key, value, mask, scale=width**-0.5).transpose(1, 2)
 
     is_large, size = rows * paths * slots * key.shape[1] > MOST_KEPT_PAIRS, max(backend.attention_queries // slots, 1)
@@ -175,17 +196,18 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int
 
 
 def _plain(query: Tensor, shared: Tensor, own: Tensor | None, visible: Tensor | None, causal: bool = False) -> Tensor:
-    """The plain formula, which is the faster one for the few queries of a decoding step."""
-    query = _grouped(query, shared)
-    key, value = shared.chunk(2, dim=-1)
-    scores = torch.einsum("rpskgd,rlkd->rpskgl", query, key).float() * query.shape[-1] ** -0.5
+    """The plain formula. The key head comes first in between, so that no matmul has to move the scores."""
+    query, (key, value) = _grouped(query, shared), shared.transpose(1, 2).chunk(2, dim=-1)
+    by_key_head, length = query.movedim(3, 1) * query.shape[-1] ** -0.5, shared.shape[1]
+    scores = (by_key_head.flatten(2, 4) @ key.mT).unflatten(2, by_key_head.shape[2:5])
     if visible is not None:
-        scores = scores.masked_fill(~visible[:, :, None, None, None], -torch.inf)
+        scores = scores + scores.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)[:, None, :, None, None]
     if own is not None:
-        scores = torch.cat([scores, _own_scores(query, own, causal)], dim=-1)
-    weights, length = scores.softmax(dim=-1).to(value.dtype), shared.shape[1]
-    mixed = torch.einsum("rpskgl,rlkd->rpskgd", weights[..., :length], value)
-    return (mixed if own is None else mixed + _own_values(weights[..., length:], own)).flatten(-3)
+        scores = torch.cat([scores, _own_scores(query, own, causal).movedim(3, 1).to(scores.dtype)], dim=-1)
+    weights = scores.softmax(dim=-1).to(value.dtype)
+    to_shared, to_own = (weights, weights) if own is None else weights.split([length, own.shape[2]], dim=-1)
+    mixed = (to_shared.flatten(2, 4) @ value).unflatten(2, by_key_head.shape[2:5]).movedim(1, 3)
+    return (mixed if own is None else mixed + _own_values(to_own.movedim(1, 3), own)).flatten(-3)
 
 
 def _grouped(query: Tensor, keys_values: Tensor) -> Tensor:
