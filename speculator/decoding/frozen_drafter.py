@@ -149,8 +149,8 @@ class Guesser(ABC):
         return self._with_guesses(self.drafter.advance(self.cache, chosen, tokens, depth), depth)
 
     def _with_guesses(self, state: State, depth: int) -> State:
-        logits = self.heads[min(depth, len(self.heads) - 1)](state["output"])
-        probabilities, places = logits.float().softmax(-1).topk(min(self.breadth, logits.shape[1]))
+        logits = self.drafter.logits(state["output"], depth, self.heads)
+        probabilities, places = logits.softmax(-1).topk(min(self.breadth, logits.shape[1]))
         tokens = self.drafter.vocabulary[places]
         return state | {"tokens": tokens, "probabilities": probabilities}
 

@@ -12,11 +12,15 @@ REGISTRY = {
     "mlp": "speculator.drafters.mlp:MLP",
     "eagle3": "speculator.drafters.eagle3:Eagle3",
     "dflash": "speculator.drafters.dflash:DFlash",
+    "dspark": "speculator.drafters.dflash:DSpark",
+    "dflash2": "speculator.drafters.dflash2:DFlash2",
     "llama": "speculator.drafters.llama:Llama",
     "mtp": "speculator.drafters.mtp.head:MTP",
 }
 # Those that suit any model. An MTP head must come with the model.
 FROM_SCRATCH = [name for name in REGISTRY if name != "mtp"]
+# Those that draft a whole block in one forward pass.
+BLOCK_DRAFTERS = "dflash", "dspark", "dflash2"
 
 
 class _Families(UserDict):

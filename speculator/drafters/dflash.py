@@ -1,7 +1,8 @@
 """DFlash: a few transformer layers that draft a whole block in one forward pass. With a Markov head, DSpark."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,41 +15,64 @@ from fms_fsdp.errors import UserError
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
-from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, fetch_anchor, recall_what_followed, regression
-from speculator.drafters.layers.embeddings import LMHead
-from speculator.drafters.layers.shapes import TransformerShape, clamped_layers
-from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, initialize_linears
+from speculator.drafters.layers.bigrams import GAIN, Codebook, usual_rank
+from speculator.drafters.layers.copying import (
+    FITTED_TOKENS,
+    can_copy,
+    carried_width,
+    copy_what_followed,
+    fetch_anchor,
+    fetch_latest,
+    regression,
+)
+from speculator.drafters.layers.embeddings import LMHead, centred
+from speculator.drafters.layers.shapes import SLOW_ROPE_THETA, TappingShape, clamped_layers, late_layers
+from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, Rotation, initialize_linears
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
-from speculator.settings.drafter import DrafterSettings
+from speculator.settings.drafter import LONG_DEPTH, DrafterSettings
+
+Sublayer = Callable[[Tensor], Tensor]
+WINDOW = 4096
+# A step trains so many slots for each target, whatever the size of the block.
+SLOTS_PER_TARGET = 3
+# Of a query and a key that agree. Their norms bound it.
+MATCH_SCORE = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class DFlashShape(TransformerShape):
-    taps: tuple[int, ...]  # the auxiliary layers
+class DFlashShape(TappingShape):
     mask_token: int
     # Each slot predicts the token after its own, as in DSpark. Otherwise a mask predicts the token that it hides.
     sample_from_anchor: bool = False
     previous_token_rank: int = 0
     confidence_head: bool = False
-    causal_layers: tuple[int, ...] = ()  # where a slot sees no later one, as in many published sliding layers
+    causal_layers: tuple[int, ...] = ()  # where a slot sees no later one
+    # It learns in units that suit the optimizer, and its Markov head through the LM head. Exports multiply those out.
+    rescaled: bool = False
 
     @property
     def block(self) -> int:
         return self.depth if self.sample_from_anchor else self.depth + 1
 
+    @property
+    def is_causal(self) -> bool:
+        """Then a shorter block gives the same first slots."""
+        return len(self.causal_layers) == self.layers
+
     def settings(self) -> dict[str, Any]:
         dspark = {"previous_token_rank": self.previous_token_rank, "confidence_head": self.confidence_head}
-        return super().settings() | {"speculator_tables": "base", "sliding_window": self.sliding_window, **dspark}
+        return super().settings() | {"speculator_tables": "base", **dspark}
 
 
 def dflash_layers(layers: int) -> tuple[int, ...]:
+    """Five, evenly spread, as published ones read."""
     return clamped_layers(layers, (2, layers // 4, layers // 2, 3 * layers // 4, layers - 3))
 
 
 class DFlash(Drafter):
-    Shape = DFlashShape
-    learning_rate = 3e-3
-    anchor_share = 0.5
+    Shape: ClassVar[Any] = DFlashShape
+    learning_rate, rate_exponent = 1.5e-3, 0.7
+    trains_across_documents = True
     export_names: ClassVar = {
         "embedding": "embed_tokens.weight",
         "head": "lm_head.weight",
@@ -62,88 +86,120 @@ class DFlash(Drafter):
     head: Tensor
     # Evens out the auxiliary layers, which differ in size tenfold. Exports multiply it into `fc`.
     feature_scale: Tensor
+    # Layers write at the embedding's size, or they would drown the token. Exports multiply it into their weights.
+    write_scale: Tensor | None
 
     def __init__(self, shape: DFlashShape) -> None:
         super().__init__(shape)
-        self.aux_layers = shape.taps
+        self.aux_layers, features, rank = shape.taps, len(shape.taps) * shape.tap_width, shape.previous_token_rank
         self.register_buffer("embedding", torch.empty(shape.vocab_size, shape.width))
         self.register_buffer("head", torch.empty(shape.draft_vocab_size, shape.width))
-        self.register_buffer("feature_scale", torch.ones(len(shape.taps) * shape.width))
-        self.fc = nn.Linear(len(shape.taps) * shape.width, shape.width, bias=False)
+        self.register_buffer("feature_scale", torch.ones(features))
+        self.register_buffer("write_scale", torch.ones(1) if shape.rescaled else None)
+        self.fc = nn.Linear(features, shape.width, bias=False)
         self.hidden_norm = RMSNorm(shape.width, shape.eps)
         self.layers: Any = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width, shape.eps)
-        if shape.previous_token_rank:
-            self.markov_w1 = nn.Embedding(shape.vocab_size, shape.previous_token_rank)
-            self.markov_w2 = LMHead(shape.previous_token_rank, shape.draft_vocab_size, bias=False)
+        if rank:
+            self.markov_w1 = Codebook(shape.vocab_size, rank, GAIN if shape.rescaled else 1)
+            kind, rows = (nn.Linear, shape.width) if shape.rescaled else (LMHead, shape.draft_vocab_size)
+            self.markov_w2 = kind(rank, rows, bias=False)
         if shape.confidence_head:
-            self.confidence = nn.Linear(shape.width + shape.previous_token_rank, 1)
+            self.confidence = nn.Linear(shape.width + (not shape.rescaled) * rank, 1)
             self.needs_acceptance = True
         self.rotary = Rotary(shape)
 
     @classmethod
-    def shape_for(cls, config: Any, settings: DrafterSettings) -> DFlashShape:
+    def shape_for(cls, config: Any, settings: DrafterSettings, **own: Any) -> Any:
         if settings.confidence_head and not settings.previous_token_rank:
-            raise UserError(
-                "Engines load a confidence head only with DSpark's Markov head. Add --previous_token_rank=64."
-            )
+            raise UserError("Engines load a confidence head only with a Markov head. Use --drafter=dspark.")
         if settings.speculator_tables != "base":
-            raise UserError("DFlash shares the base model's embedding and LM head. Use --speculator_tables=base.")
+            raise UserError("Block drafters share the base model's embedding and head. Use --speculator_tables=base.")
         # The end token has a trained embedding, and no draft starts from it.
         end = getattr(config, "eos_token_id", None) or 0
-        return DFlashShape.new(
+        shape = cls.Shape.new(
             config,
             settings,
             config.hidden_size,
+            depth=settings.n_speculator_heads or LONG_DEPTH,
             layers=settings.layers,
-            sliding_window=settings.sliding_window,
+            sliding_window=WINDOW if settings.sliding_window is None else settings.sliding_window or None,
             qk_norm=True,
-            taps=dflash_layers(config.num_hidden_layers),
+            rope_theta=SLOW_ROPE_THETA,
+            taps=late_layers(config.num_hidden_layers),
             mask_token=min(end if isinstance(end, int) else end[0], config.vocab_size - 1),
             sample_from_anchor=settings.previous_token_rank > 0,
             previous_token_rank=settings.previous_token_rank,
             confidence_head=settings.confidence_head,
+            rescaled=True,
+            **own,
         )
+        # A causal block trains more cheaply, and vLLM's format has one only where it has a window.
+        return replace(shape, causal_layers=shape.sliding_layers)
 
     @torch.no_grad()
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
         self.embedding, self.head = embedding.detach(), head.detach()
         initialize_linears(self)
         self.norm.weight.fill_(2 / head.float().var(dim=0, correction=0).sum().sqrt().clamp(min=1e-3))
+        # Where the base model ties its embedding and LM head, every token would otherwise start by predicting itself.
+        self.norm.weight[::2].neg_()
+        for layer in self.layers:
+            for norm in layer.self_attn.q_norm, layer.self_attn.k_norm:
+                norm.weight.fill_((MATCH_SCORE / self.shape.head_width**0.5) ** 0.5)
+        if self.write_scale is not None:
+            self.write_scale.copy_(embedding[:FITTED_TOKENS].float().square().mean().sqrt())
         if self.shape.previous_token_rank:
             nn.init.normal_(self.markov_w1.weight, std=0.02)
         return self
 
     @torch.no_grad()
     def prime(self, trace: Trace) -> None:
-        """Start with slots that know their anchor, and that recall what followed it earlier in the text."""
-        width, marks = self.shape.width, self.shape.head_width
         aux_states = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
         # Medians, since a text's first token dwarfs the others.
         sizes = torch.stack([states.float().square().mean(dim=-1).median() for states in aux_states]).sqrt()
-        self.feature_scale = 1 / sizes.clamp(min=1e-6).repeat_interleave(width)
-        if not can_copy(self.shape):
-            return
+        self.feature_scale = 1 / sizes.clamp(min=1e-6).repeat_interleave(self.shape.tap_width)
         text = upload(trace.tokens.flatten(), self.embedding.device)
+        if self.shape.previous_token_rank and self.shape.rescaled:
+            final = trace.states[FINAL].flatten(0, 1)
+            self.markov_w2.weight.copy_(self.markov_w1.fit(self.embedding, self.head, text, final))
+        if can_copy(self.shape):
+            self._start_copying(text, aux_states)
+
+    def _start_copying(self, text: Tensor, aux_states: list[Tensor]) -> None:
+        """The first layer fetches the anchor's code and the latest context. The second finds what follows that code."""
+        width, marks, carried = (
+            self.shape.width,
+            3 * self.shape.head_width // 4,
+            carried_width(self.layers[0].self_attn),
+        )
         known, anchors, mask = (
             self.layers[0].input_layernorm(self.embedding[tokens])
             for tokens in (self.vocabulary[:FITTED_TOKENS], text, text.new_full((1,), self.shape.mask_token))
         )
-        code = whitening(known)
-        # The context's first columns tell its own token, as a slot's will tell the anchor.
-        earliest = torch.cat([features[:, :width].clone() for features in self._normed_features(aux_states)])
-        told = regression(earliest, anchors @ code[:marks].T)
-        self.fc.weight.mul_(2)[:marks] = F.pad(told, (0, self.fc.in_features - width))
-        context = torch.cat([self.hidden_norm(self.fc(features)) for features in self._normed_features(aux_states)])
-        fetch_anchor(self.layers[0].self_attn, anchors, mask, context, code)
+        code, chunks = whitening(known), zip(*(states.split(CHUNK_ROWS) for states in aux_states))
+        scaled = (torch.cat(chunk, dim=-1) * self.feature_scale for chunk in chunks)
+        features = torch.cat([F.rms_norm(rows, rows.shape[1:], eps=self.shape.eps) for rows in scaled])
+        # The context's first columns tell its own token, and the next ones the token before.
+        codes = anchors @ code[:carried].T
+        told = regression(features, torch.cat([codes, codes.roll(1, dims=0)[:, :marks]], dim=1))
+        self.fc.weight.mul_(3)[: len(told)] = told / (features @ told.T).std(dim=0).clamp(min=1e-6)[:, None]
+        first, context = self.layers[0].self_attn, self.hidden_norm(self.fc(features))
+        used, slots = fetch_anchor(first, anchors, mask, context, code), torch.cat([anchors, mask.expand_as(anchors)])
+        fetch_latest(first, used, slots, context, self.rotary.frequencies[self.shape.head_width // 2 :])
         if self.shape.layers > 1:
-            recall_what_followed(self.layers[1].self_attn, context, trace.states[FINAL].flatten(0, 1).float())
+            tokens, columns = (
+                F.pad(known @ code[:carried].T, (0, width - carried)),
+                torch.eye(width, device=text.device),
+            )
+            head = centred(self.head[:FITTED_TOKENS], 1) * self.norm.weight.sign()
+            previous = columns[carried : carried + marks]
+            copy_what_followed(self.layers[1].self_attn, tokens, head, columns, columns[:marks], previous)
 
-    def _normed_features(self, aux_states: list[Tensor]) -> Iterator[Tensor]:
-        """In chunks, since a large model's would take 10 GB in float32."""
-        for chunks in zip(*(states.split(CHUNK_ROWS) for states in aux_states)):
-            features = torch.cat(chunks, dim=-1) * self.feature_scale
-            yield F.rms_norm(features, features.shape[1:], eps=self.shape.eps)
+    def anchor_shares(self, depths: int) -> list[float]:
+        if not self.shape.is_causal:
+            return [min(SLOTS_PER_TARGET / self.shape.block, 1)] * depths
+        return [1.0] + [min((SLOTS_PER_TARGET - 1) / max(depths - 1, 1), 1)] * (depths - 1)
 
     def extra_loss(self, outputs: Tensor, acceptance: Tensor) -> Tensor:
         if not self.shape.confidence_head:
@@ -153,28 +209,43 @@ class DFlash(Drafter):
         return F.binary_cross_entropy_with_logits(logits, acceptance.float(), reduction="sum")
 
     def heads(self) -> list[Tensor]:
-        if not self.shape.previous_token_rank:
+        if self.shape.rescaled or not self.shape.previous_token_rank:
             return [self.head]
         return [torch.cat([self.head.to(self.markov_w2.weight.dtype), self.markov_w2.weight], dim=1)]
 
     def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
         visible = Visibility(trace, anchors.positions)
         context = self._observe(self.features(trace.states), visible.positions)
-        slots = self._draft(anchors.tokens[..., 0], anchors.pick(visible.positions) + 1, context, visible)
-        return self._output(slots[:, :, : anchors.tokens.shape[-1]], anchors.tokens)
+        positions, outputs = anchors.pick(visible.positions) + 1, []
+        for some, depths in anchors.groups():
+            tokens = anchors.tokens[:, some, :depths]
+            slots = self._draft(tokens[..., 0], positions[:, some], context, visible.of(some), depths)
+            outputs.append(F.pad(self._output(slots, tokens), (0, 0, 0, anchors.tokens.shape[-1] - depths)))
+        return torch.cat(outputs, dim=1)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        new = self._observe(features[None], cache.anchors)
+        new, visible = self._observe(features[None], cache.anchors), cache.up_to(cache.anchors[:, -1:])
         context = [cache.write(layer, cache.anchors, keys_values) for layer, keys_values in enumerate(new)]
-        slots = self._draft(tokens[None, -1:], cache.positions[:, -1:], context, cache.up_to(cache.anchors[:, -1:]))
+        slots = self._draft(tokens[None, -1:], cache.positions[:, -1:], context, visible, self.shape.depth)
         return self.advance(cache, {"slots": slots[0]}, tokens[-1:], 0)
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
         return {"slots": state["slots"], "output": self._output(state["slots"][:, depth], tokens)}
 
+    @torch.no_grad()
     def exported_weights(self) -> dict[str, Tensor]:
         weights = super().exported_weights()
         weights["fc.weight"] = weights["fc.weight"] * weights.pop("feature_scale")
+        if not self.shape.rescaled:
+            return weights
+        scale_writes(weights, weights.pop("write_scale"))
+        if self.shape.previous_token_rank:
+            to_state = self.markov_w2.weight.float()
+            weights[self.export_name("markov_w1.weight")] = self.markov_w1.multiplied_out()
+            weights[self.export_name("markov_w2.weight")] = self.head.float() @ to_state
+            if self.shape.confidence_head:
+                reading = self.confidence.weight.float()
+                weights[self.export_name("confidence.weight")] = torch.cat([reading, reading @ to_state], dim=1)
         return weights
 
     def _observe(self, features: Tensor, positions: Tensor) -> list[Tensor]:
@@ -182,20 +253,47 @@ class DFlash(Drafter):
         context, rotation = self.hidden_norm(self.fc(features * self.feature_scale)), self.rotary(positions)
         return [layer.self_attn.keys_values(context, rotation) for layer in self.layers]
 
-    def _draft(self, tokens: Tensor, positions: Tensor, context: list[Tensor], visible: Any) -> Tensor:
-        """[rows, anchors, depth, width]: the slots that predict, of the block that starts with each of `tokens`."""
-        block = F.pad(tokens[..., None], (0, self.shape.block - 1), value=self.shape.mask_token)
+    def _draft(self, tokens: Tensor, positions: Tensor, context: list[Tensor], visible: Any, depths: int) -> Tensor:
+        """[rows, anchors, depths, width]: the slots that predict, of the block that starts with each of `tokens`."""
+        idle = self.shape.block - self.shape.depth
+        slots = idle + depths if self.shape.is_causal else self.shape.block
+        block = F.pad(tokens[..., None], (0, slots - 1), value=self.shape.mask_token)
         hidden = self.embedding[block].to(self.norm.weight.dtype)
-        rotation = self.rotary(positions[..., None] + torch.arange(self.shape.block, device=block.device))
+        rotation = self.rotary(positions[..., None] + torch.arange(slots, device=block.device))
         for index, (layer, shared) in enumerate(zip(self.layers, context)):
-            inputs = layer.input_layernorm(hidden)
-            own = layer.self_attn.keys_values(inputs, rotation)
-            # In the last layer a slot that predicts nothing is only a key.
-            kept = slice(-self.shape.depth if layer is self.layers[-1] else 0, None)
-            query = layer.self_attn.query(inputs[:, :, kept], tuple(part[:, :, kept] for part in rotation))
-            attended = attend(query, shared, own, visible, self.shape.window(index), index in self.shape.causal_layers)
-            hidden = layer.finish(hidden[:, :, kept], attended)
-        return self.norm(hidden)
+            attention = partial(self._attention, index, shared, visible, rotation)
+            norms = layer.input_layernorm, layer.post_attention_layernorm
+            for norm, sublayer in zip(norms, self._sublayers(layer, attention)):
+                written = sublayer(norm(hidden))
+                hidden = hidden + (written if self.write_scale is None else written * self.write_scale)
+        return self.norm(hidden[:, :, idle : idle + depths])
+
+    def _attention(self, index: int, shared: Tensor, visible: Any, rotation: Rotation, inputs: Tensor) -> Tensor:
+        attention, is_causal = self.layers[index].self_attn, index in self.shape.causal_layers
+        query, own = attention.query(inputs, rotation), attention.keys_values(inputs, rotation)
+        return attention.output(attend(query, shared, own, visible, self.shape.window(index), is_causal))
+
+    def _sublayers(self, layer: Any, attention: Sublayer) -> tuple[Sublayer, Sublayer]:
+        return attention, layer.mlp
 
     def _output(self, slots: Tensor, previous: Tensor) -> Tensor:
-        return torch.cat([slots, self.markov_w1(previous)], dim=-1) if self.shape.previous_token_rank else slots
+        if not self.shape.previous_token_rank:
+            return slots
+        row = self.markov_w1(previous)
+        return slots + self.markov_w2(row) if self.shape.rescaled else torch.cat([slots, row], dim=-1)
+
+
+class DSpark(DFlash):
+    """arXiv 2607.05147."""
+
+    @classmethod
+    def shape_for(cls, config: Any, settings: DrafterSettings, **own: Any) -> Any:
+        rank = settings.previous_token_rank or usual_rank(config.hidden_size)
+        return super().shape_for(config, replace(settings, previous_token_rank=rank), **own)
+
+
+def scale_writes(weights: dict[str, Tensor], scale: Tensor | float) -> None:
+    """All that the layers add to the state."""
+    for name in weights:
+        if name.split(".")[-2:-1] in (["o_proj"], ["down_proj"]):
+            weights[name] = weights[name].float() * scale

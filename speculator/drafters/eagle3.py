@@ -1,7 +1,8 @@
-"""EAGLE-3 (Li et al., arXiv 2503.01840): one transformer layer that runs on its own outputs."""
+"""EAGLE-3 (Li et al., arXiv 2503.01840): a transformer, usually of one layer, that runs on its own outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import torch
@@ -10,29 +11,25 @@ from torch import Tensor, nn
 
 from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.trace import Trace
-from fms_fsdp.errors import UserError
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
 from speculator.drafters.layers.embeddings import TokenMatrix
-from speculator.drafters.layers.shapes import TransformerShape, clamped_layers
+from speculator.drafters.layers.shapes import SLOW_ROPE_THETA, TappingShape, clamped_layers, late_layers
 from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, initialize_linears
 from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
-from speculator.settings.drafter import DrafterSettings
+from speculator.settings.drafter import LONG_DEPTH, DrafterSettings
 
 # An induction head needs room to match two tokens. Every engine's attention kernels take this width.
 HEAD_WIDTH = 128
 FEW_HEADS = 8
-# So large that RoPE hardly turns three quarters of a head, which then match tokens at any distance.
-ROPE_THETA = 1e12
 # For the last token and the one before: the share of a head that holds its mark, and the score of a match.
 MARK_SHARES, MATCH_SCORES = (1 / 2, 5 / 16), (16, 8)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eagle3Shape(TransformerShape):
-    taps: tuple[int, ...]  # the auxiliary layers
+class Eagle3Shape(TappingShape):
     table_width: int | None = None  # the width of the base model's head, where ours is a projection of it
     # Where the norms stand, by the engines' names.
     fc_norm: bool = False  # each auxiliary layer, before `fc`
@@ -41,8 +38,8 @@ class Eagle3Shape(TransformerShape):
     norm_output: bool = False  # the next step reads the state after the final norm
 
     def settings(self) -> dict[str, Any]:
-        own = {"fc_norm": self.fc_norm, "sliding_window": self.sliding_window}
-        return super().settings() | {"speculator_tables": "base" if self.table_width else "random", **own}
+        tables = "base" if self.table_width else "random"
+        return super().settings() | {"speculator_tables": tables, "fc_norm": self.fc_norm}
 
 
 def eagle3_layers(layers: int) -> tuple[int, ...]:
@@ -67,33 +64,31 @@ class Eagle3(Drafter):
     def __init__(self, shape: Eagle3Shape) -> None:
         super().__init__(shape)
         self.aux_layers = shape.taps
-        features = len(shape.taps) * shape.width
+        features = len(shape.taps) * shape.tap_width
         self.register_buffer("embedding", torch.empty(shape.vocab_size, shape.width))
         self.input_norm = RMSNorm(features, shape.eps) if shape.norm_before_fc else nn.Identity()
-        self.fc_norm = nn.ModuleList(RMSNorm(shape.width, shape.eps) for _ in shape.taps if shape.fc_norm)
+        self.fc_norm = nn.ModuleList(RMSNorm(shape.tap_width, shape.eps) for _ in shape.taps if shape.fc_norm)
         self.fc = nn.Linear(features, shape.width, bias=False)
         self.midlayer: Any = Layer(shape, input_width=2 * shape.width)
         self.midlayer.hidden_norm = RMSNorm(shape.width, shape.eps)
+        self.layers = nn.ModuleDict({str(index): Layer(shape) for index in range(1, shape.layers)})
         self.norm = RMSNorm(shape.width, shape.eps)
         self.lm_head = TokenMatrix(shape.draft_vocab_size, shape.width, shape.table_width)
         self.rotary = Rotary(shape)
 
     @classmethod
     def shape_for(cls, config: Any, settings: DrafterSettings) -> Eagle3Shape:
-        if (layers := settings.speculator_layers or 1) != 1:
-            raise UserError(f"EAGLE-3 has one layer, not {layers}. Leave the count out, or use --drafter=dflash.")
         fc_norm = settings.fc_norm is not False
-        count = config.num_hidden_layers
         shape = Eagle3Shape.new(
             config,
             settings,
             config.hidden_size,
             HEAD_WIDTH,
-            layers=1,
-            sliding_window=settings.sliding_window,
-            # Later layers than the paper's know more of what comes next, and of what is being copied.
-            taps=clamped_layers(count, (2, 2 * count // 3, count - 1)),
-            rope_theta=ROPE_THETA,
+            depth=settings.n_speculator_heads or LONG_DEPTH,
+            layers=settings.speculator_layers or 1,
+            sliding_window=settings.sliding_window or None,
+            taps=late_layers(config.num_hidden_layers),
+            rope_theta=SLOW_ROPE_THETA,
             table_width=config.hidden_size if settings.speculator_tables == "base" else None,
             # Layers differ in size a hundredfold, and a text's first token dwarfs the others.
             fc_norm=fc_norm,
@@ -151,7 +146,7 @@ class Eagle3(Drafter):
         """Nearly the same drafter, for an engine with neither `fc_norm` nor `norm_output`. `trace` is a sample."""
         shape, weights = replace(self.shape, fc_norm=False, norm_output=False), self.state_dict()
         if self.shape.fc_norm:
-            aux_states = self.input_norm(self.features(trace.states)[trace.mask]).split(shape.width, dim=-1)
+            aux_states = self.input_norm(self.features(trace.states)[trace.mask]).split(shape.tap_width, dim=-1)
             own = torch.cat([weights.pop(f"fc_norm.{index}.weight") for index in range(len(self.aux_layers))])
             weights["input_norm.weight"] = weights.get("input_norm.weight", 1) * _evening(aux_states) * own
             shape = replace(shape, norm_before_fc=True)
@@ -159,30 +154,40 @@ class Eagle3(Drafter):
         drafter.load_state_dict(weights, assign=True)
         return drafter.eval()
 
+    def anchor_shares(self, depths: int) -> list[float]:
+        """About as often as a draft gets there."""
+        return [1 / (1 + depth) for depth in range(depths)]
+
     def heads(self) -> list[Tensor]:
         return [self.lm_head.head()]
 
     def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
         tokens, visible = upload(trace.tokens, anchors.positions.device), Visibility(trace, anchors.positions)
-        # Every position is a key, but only the anchors go through the rest of the layer.
-        residual, inputs = self._inputs(self._projected(self.features(trace.states)), tokens.roll(-1, dims=1))
-        shared = self.midlayer.self_attn.keys_values(inputs, self.rotary(visible.positions))
+        every = Visibility.of_every_slot(trace, tokens.device) if self.layers else None
+        hidden, fed = self._projected(self.features(trace.states)), tokens.roll(-1, dims=1)
+        # Every position is a key, but only the anchors go through the rest of the last layer.
+        residual, inputs, shared = self._read(hidden, fed, visible.positions, every, lambda _, keys: keys)
         positions = anchors.pick(visible.positions)
-        states = [self._first(anchors.pick(residual), anchors.pick(inputs), positions, shared, visible)]
+        state = self._first(anchors.pick(residual), anchors.pick(inputs), positions, shared, visible)
+        outputs = [state["output"]]
         for depth in range(1, anchors.tokens.shape[-1]):
-            states.append(self._next(states[-1], anchors.tokens[..., depth], positions + depth, shared, visible))
-        return torch.stack([state["output"] for state in states], dim=2)
+            some = slice(anchors.count(depth))
+            state, fed = {name: tensor[:, some] for name, tensor in state.items()}, anchors.tokens[:, some, depth]
+            state = self._next(state, fed, positions[:, some] + depth, shared, visible.of(some))
+            outputs.append(F.pad(state["output"], (0, 0, 0, positions.shape[1] - some.stop)))
+        return torch.stack(outputs, dim=2)
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        residual, inputs = self._inputs(self.fc(self._normed(features[None])), tokens[None, 1:])
-        shared = cache.write(0, cache.anchors, self.midlayer.self_attn.keys_values(inputs, self.rotary(cache.anchors)))
-        last = cache.anchors[:, -1:]
+        new, last, hidden = cache.anchors, cache.anchors[:, -1:], self.fc(self._normed(features[None]))
+        every = cache.up_to(new) if self.layers else None
+        residual, inputs, shared = self._read(hidden, tokens[None, 1:], new, every, lambda k, x: cache.write(k, new, x))
         state = self._first(residual[:, -1:], inputs[:, -1:], last, shared, cache.up_to(last))
         return {name: tensor[0] for name, tensor in state.items()}
 
     def advance(self, cache: DraftCache, state: State, tokens: Tensor, depth: int) -> State:
         row, last = {name: tensor[None] for name, tensor in state.items()}, cache.anchors[:, -1:]
-        row = self._next(row, tokens[None], last + depth, cache.read(0), cache.up_to(last))
+        shared = [cache.read(index) for index in range(self.shape.layers)]
+        row = self._next(row, tokens[None], last + depth, shared, cache.up_to(last))
         return {name: tensor[0] for name, tensor in row.items()}
 
     def exported_weights(self) -> dict[str, Tensor]:
@@ -193,7 +198,7 @@ class Eagle3(Drafter):
     def _normed(self, features: Tensor) -> Tensor:
         features = self.input_norm(features)
         if self.shape.fc_norm:
-            layers = features.split(self.shape.width, dim=-1)
+            layers = features.split(self.shape.tap_width, dim=-1)
             features = torch.cat([norm(layer) for norm, layer in zip(self.fc_norm, layers)], dim=-1)
         return features
 
@@ -212,21 +217,41 @@ class Eagle3(Drafter):
         inputs = torch.cat([self.midlayer.input_layernorm(self.embedding[tokens]), normed], dim=-1)
         return normed if self.shape.norm_before_residual else hidden, inputs
 
-    def _first(self, residual: Tensor, inputs: Tensor, positions: Tensor, shared: Tensor, visible: Any) -> State:
-        """Depth 0, whose key is among the shared ones. Tensors are [rows, paths, ...]."""
-        query = self.midlayer.self_attn.query(inputs, self.rotary(positions))
-        own = shared.new_empty(*residual.shape[:2], 0, *shared.shape[2:])
-        return self._finish(residual, attend(query[:, :, None], shared, None, visible, self.shape.window(0)), own)
+    @property
+    def _stack(self) -> list[Any]:
+        return [self.midlayer, *self.layers.values()]
 
-    def _next(self, state: State, tokens: Tensor, positions: Tensor, shared: Tensor, visible: Any) -> State:
-        residual, inputs = self._inputs(state["hidden"], tokens)
-        attention, rotation = self.midlayer.self_attn, self.rotary(positions)
-        own = torch.cat([state["own"], attention.keys_values(inputs, rotation)[:, :, None]], dim=2)
-        query = attention.query(inputs, rotation)[:, :, None]
-        return self._finish(residual, attend(query, shared, own, visible, self.shape.window(0)), own)
+    def _read(
+        self, hidden: Tensor, tokens: Tensor, positions: Tensor, visible: Any, keep: Callable[[int, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The text up to the last layer's attention, and each layer's keys and values as `keep` gives them back."""
+        (residual, inputs), rotation, layers = self._inputs(hidden, tokens), self.rotary(positions), self._stack
+        shared = [keep(0, self.midlayer.self_attn.keys_values(inputs, rotation))]
+        for index, (lower, upper) in enumerate(pairwise(layers)):
+            query = lower.self_attn.query(inputs, rotation)[:, :, None]
+            attended = attend(query, shared[-1], None, visible, self.shape.window(index))
+            residual = lower.finish(residual, attended.squeeze(2))
+            inputs = upper.input_layernorm(residual)
+            shared.append(keep(index + 1, upper.self_attn.keys_values(inputs, rotation)))
+        return residual, inputs, shared
 
-    def _finish(self, residual: Tensor, attended: Tensor, own: Tensor) -> State:
-        hidden = self.midlayer.finish(residual, attended.squeeze(2))
-        normed = self.norm(hidden)
-        output = self.lm_head.output(normed)
-        return {"hidden": normed if self.shape.norm_output else hidden, "own": own, "output": output}
+    def _first(self, residual: Tensor, inputs: Tensor, positions: Tensor, shared: list[Tensor], visible: Any) -> State:
+        """Depth 0, whose keys are among the shared ones. Tensors are [rows, paths, ...]."""
+        top, window = self._stack[-1], self.shape.window(self.shape.layers - 1)
+        query = top.self_attn.query(inputs, self.rotary(positions))[:, :, None]
+        hidden = top.finish(residual, attend(query, shared[-1], None, visible, window).squeeze(2))
+        return self._state(hidden, [keys.new_empty(*hidden.shape[:2], 0, *keys.shape[2:]) for keys in shared])
+
+    def _next(self, state: State, tokens: Tensor, positions: Tensor, shared: list[Tensor], visible: Any) -> State:
+        (hidden, inputs), rotation, own = self._inputs(state["hidden"], tokens), self.rotary(positions), []
+        for index, layer in enumerate(self._stack):
+            inputs = layer.input_layernorm(hidden) if index else inputs
+            own.append(torch.cat([state[f"own{index}"], layer.self_attn.keys_values(inputs, rotation)[:, :, None]], 2))
+            query = layer.self_attn.query(inputs, rotation)[:, :, None]
+            attended = attend(query, shared[index], own[-1], visible, self.shape.window(index))
+            hidden = layer.finish(hidden, attended.squeeze(2))
+        return self._state(hidden, own)
+
+    def _state(self, hidden: Tensor, own: list[Tensor]) -> State:
+        normed, keys = self.norm(hidden), {f"own{index}": keys for index, keys in enumerate(own)}
+        return {"hidden": normed if self.shape.norm_output else hidden, "output": self.lm_head.output(normed), **keys}

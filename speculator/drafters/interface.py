@@ -5,13 +5,16 @@ A draft starts at an anchor position `t`, from the base model's features at `t` 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fms_fsdp.backends.plain import Linear
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import Trace
 from speculator.drafters.draft_cache import DraftCache
@@ -20,6 +23,8 @@ from speculator.drafters.draft_cache import DraftCache
 # paths without knowing the family. `state["output"]` is what the head reads.
 State = dict[str, Tensor]
 TUNED_WIDTH = 576
+# The learning rate of one trained layer, as a share of the size of its weights.
+TUNING_STEP = 0.007
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,18 @@ class Anchors:
 
     positions: Tensor  # [rows, anchors]
     tokens: Tensor  # [rows, anchors, depth]: the token fed at each depth
+    counts: tuple[int, ...] = ()  # at each depth, only so many of a row's first anchors need an output. Unset: all
+
+    def count(self, depth: int) -> int:
+        return self.counts[depth] if self.counts else self.positions.shape[1]
+
+    def groups(self) -> Iterator[tuple[slice, int]]:
+        """Those that need as many depths, in order, each with that number."""
+        start = 0
+        for depths in range(self.tokens.shape[-1], 0, -1):
+            if (stop := self.count(depths - 1)) > start:
+                yield slice(start, stop), depths
+                start = stop
 
     def pick(self, values: Tensor) -> Tensor:
         """[rows, length, ...] -> [rows, anchors, ...]"""
@@ -63,8 +80,6 @@ class Drafter(nn.Module, ABC):
     export_names: ClassVar[dict[str, str]] = {}
     # False where engines give it the base model's whole head.
     reduces_vocabulary: ClassVar[bool] = True
-    # The share of a row's anchors to train on, for families whose anchors are costly.
-    anchor_share: ClassVar[float] = 1.0
     # True where depth `d` of one anchor is depth 0 of a later one, so that training depth 0 trains them all.
     same_at_every_depth: ClassVar[bool] = False
     # True where training lets it see a row's earlier documents, so that short ones teach it to serve in a long context.
@@ -74,6 +89,7 @@ class Drafter(nn.Module, ABC):
     vocabulary: Tensor  # the base id of each draft id, ascending
     aux_layers: tuple[int, ...]  # the base model's layers that it reads, in the order of its features
     needs_acceptance = False  # whether it has an `extra_loss`
+    candidates = 0  # if it drafts among only so many of the head's best tokens, which it `rescores`
     idle_parameters = 0  # how many a token does not pass through: those of the experts that it is not routed to
 
     def __init__(self, shape: Any) -> None:
@@ -106,12 +122,28 @@ class Drafter(nn.Module, ABC):
         """The learning rate for a drafter of this width."""
         return self.learning_rate * min(TUNED_WIDTH / self.shape.width, 1) ** self.rate_exponent
 
+    @property
+    def trained_depths(self) -> int:
+        return 1 if self.same_at_every_depth else self.shape.depth
+
+    def anchor_shares(self, depths: int) -> list[float]:
+        """The share of a row's anchors to train at each depth. None is more than the one before."""
+        return [1.0] * depths
+
+    def tuning_rate(self) -> float:
+        """The learning rate for weights that are trained already. Those of published models differ tenfold in size."""
+        sizes = torch.stack(
+            [weight.detach().std() for weight in self.parameters() if weight.ndim == 2 and len(weight) > 1]
+        )
+        return min(self.peak_rate(), TUNING_STEP * float(sizes.median()) / getattr(self.shape, "layers", 1) ** 0.5)
+
     def prime(self, trace: Trace) -> None:
         """After `initialize`, fit the starting weights to a sample of the data."""
 
     @abstractmethod
     def heads(self) -> list[Tensor]:
-        """The [draft vocabulary, output width] matrix of each depth, or a single one that all depths share."""
+        """The matrix of each depth, or a single one that all depths share. It has a row for each draft token, and
+        reads an output's first columns."""
 
     @abstractmethod
     def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
@@ -134,9 +166,18 @@ class Drafter(nn.Module, ABC):
         draft is accepted."""
         return acceptance.new_zeros(())
 
-    def logits(self, output: Tensor, depth: int) -> Tensor:
-        heads = self.heads()
-        return F.linear(output, heads[min(depth, len(heads) - 1)].to(output.dtype)).float()
+    def rescores(self, output: Tensor, tokens: Tensor, logits: Tensor) -> Tensor:
+        """Its scores [drafts, candidates] for these draft tokens, to which the head gave these logits."""
+        return logits
+
+    def logits(self, output: Tensor, depth: int, heads: Sequence[Linear] = ()) -> Tensor:
+        """`heads` stand in for its own, on other kernels."""
+        heads = heads or [partial(F.linear, weight=head.to(output.dtype)) for head in self.heads()]
+        logits = heads[min(depth, len(heads) - 1)](output[..., : self.shape.width] if self.candidates else output)
+        if not self.candidates:
+            return logits.float()
+        best, tokens = logits.float().topk(self.candidates)
+        return best.new_full(logits.shape, -torch.inf).scatter(-1, tokens, self.rescores(output, tokens, best))
 
     def features(self, states: dict[int, Tensor]) -> Tensor:
         """Its input, from the base model's states by layer. Of width 0 for a drafter that reads tokens alone."""

@@ -1,7 +1,7 @@
 """A small Llama that reads tokens alone: the classic draft model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -76,13 +76,25 @@ class Llama(Drafter):
         previous = torch.eye(marks, width, device=device)
         copy_what_followed(self.layers[1].self_attn, tokens, head, code, 1.5 * code[-marks:], previous)
 
+    @torch.no_grad()
+    def cut_to(self, layers: int, tokens: Tensor) -> Self:
+        """Without the layers that turn the state least on this text (ShortGPT, arXiv 2403.03853)."""
+        positions = torch.arange(len(tokens), device=tokens.device)[None]
+        hidden, visible, turns = self.embed_tokens.embed(tokens[None]), positions[..., None] >= positions, []
+        for layer in self.layers:
+            before, hidden = hidden, self._through([layer], None, hidden, positions, visible)
+            turns.append(-F.cosine_similarity(before, hidden, dim=-1).mean())
+        self.layers = nn.ModuleList(self.layers[k] for k in sorted(torch.stack(turns).topk(layers).indices.tolist()))
+        self.shape = replace(self.shape, layers=layers)
+        return self
+
     def heads(self) -> list[Tensor]:
         return [self.lm_head.head()]
 
     def unroll(self, trace: Trace, anchors: Anchors) -> Tensor:
         tokens, (*lower, top) = upload(trace.tokens, anchors.positions.device), self.layers
-        every = Visibility(trace, torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens), trace.ends > 0)
-        hidden = self._read(None, tokens, every.positions, every, lower)
+        every = Visibility.of_every_slot(trace, tokens.device)
+        hidden = self._through(lower, None, self.embed_tokens.embed(tokens), every.positions, every)
         # In the last layer a prompt gives only its keys. Depth `d` is fed the token at `t+1+d`.
         inputs, outputs = top.input_layernorm(hidden), []
         shared = top.self_attn.keys_values(inputs, self.rotary(every.positions))
@@ -94,7 +106,8 @@ class Llama(Drafter):
         return self._output(torch.stack(outputs, dim=2))
 
     def begin(self, cache: DraftCache, tokens: Tensor, features: Tensor) -> State:
-        hidden = self._read(cache, tokens[None], cache.positions, cache.up_to(cache.positions), self.layers)
+        hidden, visible = self.embed_tokens.embed(tokens[None]), cache.up_to(cache.positions)
+        hidden = self._through(self.layers, cache, hidden, cache.positions, visible)
         own = cache.read(0).new_empty(1, self.shape.layers, 0, self.shape.key_heads, 2 * self.shape.head_width)
         return {"own": own, "output": self._output(hidden[:, -1])}
 
@@ -113,9 +126,11 @@ class Llama(Drafter):
         matrices = {"embed_tokens.weight": self.embed_tokens, "lm_head.weight": self.lm_head}
         return weights | {self.export_name(name): matrix.multiplied_out() for name, matrix in matrices.items()}
 
-    def _read(self, cache: DraftCache | None, tokens: Tensor, positions: Tensor, visible: Any, layers: Any) -> Tensor:
+    def _through(
+        self, layers: Any, cache: DraftCache | None, hidden: Tensor, positions: Tensor, visible: Any
+    ) -> Tensor:
         """A causal forward pass over [rows, new] tokens, after those that `cache` holds."""
-        hidden, rotation = self.embed_tokens.embed(tokens), self.rotary(positions)
+        rotation = self.rotary(positions)
         for index, layer in enumerate(layers):
             inputs = layer.input_layernorm(hidden)
             shared = layer.self_attn.keys_values(inputs, rotation)

@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from fms_fsdp.base.loading.names import split_revision
 from fms_fsdp.folders import read_json, write_json
@@ -24,6 +26,7 @@ FIGURES = {
 TEMPLATE_FILE, KWARGS_FILE = "trained_chat_template.jinja", "trained_chat_template_kwargs.json"
 # Among the figures: the `engine` that `tune` ran, its `outcome` in words, and this drafter's best `settings` there.
 TUNED = "tuned"
+CARD, STARTS = "README.md", "started_from"
 IN_THIS_FOLDER = "# In this folder:"
 
 
@@ -35,12 +38,14 @@ def write_model_card(description: dict[str, Any], folder: Path, command: str, tu
     on_hub = {"base_model": model} if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", model) else {}
     revision = f" at revision {_code(commit)}" if commit else ""
     metadata = {"pipeline_tag": "text-generation", "tags": ["speculative-decoding", description["drafter"]]}
+    metadata |= {STARTS: description["starts"]} if description["starts"] else {}
     tuned = description["figures"].get(TUNED)
     paragraphs = [
         f"---\n{yaml.safe_dump(on_hub | metadata)}---",
         f"# {description['drafter']} speculator",
         *([_text(tuned["outcome"])] if tuned else []),
         f"Drafts up to {description['shape']['depth']} tokens ahead for {_code(model)}{revision}.",
+        *map(_credit, description["starts"]),
         _table(description["figures"]),
         _code_block(f"{IN_THIS_FOLDER}\n{command}", "sh"),
     ]
@@ -56,7 +61,7 @@ def write_model_card(description: dict[str, Any], folder: Path, command: str, tu
             "It was trained with these chat template variables, and is to be served with them:",
             _code_block(json.dumps(kwargs), "json"),
         ]
-    (folder / "README.md").write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+    (folder / CARD).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
 
 
 def trained_chat(folder: Path) -> dict[str, Any]:
@@ -64,6 +69,32 @@ def trained_chat(folder: Path) -> dict[str, Any]:
     template, kwargs = folder / TEMPLATE_FILE, folder / KWARGS_FILE
     chat = {"chat_template": template.read_bytes().decode("utf-8-sig", "replace")} if template.exists() else {}
     return chat | ({"chat_template_kwargs": read_json(kwargs)} if kwargs.exists() else {})
+
+
+def start_entry(name: str, card: Path | None) -> dict[str, Any]:
+    """What a card says of the model or drafter with this name and this card of its own. It has no local path."""
+    metadata, path = _metadata(card), Path(name).expanduser()
+    license = metadata.get("license_name") or metadata.get("license")
+    license = ", ".join(map(str, license)) if isinstance(license, list) else license and str(license)
+    return {"name": path.resolve().name if path.exists() else name, "license": license}
+
+
+def earlier_starts(card: Path | None) -> list[dict[str, Any]]:
+    entries = _metadata(card).get(STARTS)
+    named = [x for x in entries if isinstance(x, dict) and x.get("name")] if isinstance(entries, list) else []
+    return [{"name": str(x["name"]), "license": x.get("license") and str(x["license"])} for x in named]
+
+
+def _metadata(card: Path | None) -> dict[str, Any]:
+    with suppress(OSError, TypeError, ValueError, yaml.YAMLError):
+        if card and (block := REGEX_YAML_BLOCK.search(card.read_text("utf-8-sig", "replace"))):
+            return dict(yaml.safe_load(block[2]))
+    return {}
+
+
+def _credit(start: dict[str, Any]) -> str:
+    terms = f"whose licence is {_code(start['license'])}" if start["license"] else "which states no licence"
+    return f"It was made from {_code(start['name'])}, {terms}."
 
 
 def _table(figures: dict[str, Any]) -> str:

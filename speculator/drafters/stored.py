@@ -40,6 +40,7 @@ class Speculator:
     chat: dict[str, Any] = field(default_factory=dict)  # the chat flags of training; empty for the model's own format
     base_commit: str | None = None  # of a hub model, when it was trained
     tokenizer_path: str | None = None  # of training, if not the model's own; a local path is for this machine alone
+    starts: list[dict[str, Any]] = field(default_factory=list)  # the name and license of each that it was made from
     trust_remote_code: bool = False  # for opening the base model's files in this process; never stored
 
     @classmethod
@@ -73,6 +74,7 @@ class Speculator:
             "chat": self.chat,
             "base_commit": self.base_commit,
             "tokenizer_path": self.tokenizer_path,
+            "starts": self.starts,
         }
 
 
@@ -86,7 +88,9 @@ def restore_speculator(description: dict[str, Any], weights: dict[str, Tensor], 
         drafter.load_state_dict(weights, assign=True)
         name, config = description["base_model_name_or_path"], _config_from(description["base_config"])
         optional = description.get("chat", {}), description.get("base_commit"), description.get("tokenizer_path")
-        return Speculator(drafter.eval(), name, config, description["figures"], *optional)
+        return Speculator(
+            drafter.eval(), name, config, description["figures"], *optional, description.get("starts", [])
+        )
     except Exception as error:  # torch and transformers raise many kinds for a wrong value
         raise UserError(f"{origin} is damaged ({error}). {REWRITE}") from None
 

@@ -8,6 +8,7 @@ from typing import Any
 from fms_fsdp.base.loading.files import ADAPTER_CONFIG, ModelFiles
 from fms_fsdp.base.loading.names import split_revision
 from fms_fsdp.folders import read_json
+from speculator.drafters import BLOCK_DRAFTERS
 
 NGRAM = "ngram"
 
@@ -16,7 +17,7 @@ NGRAM = "ngram"
 class Draft:
     """One way to draft. A setting at its default is left to the engine."""
 
-    method: str  # ngram, dspark, arctic or a family; any small model is a llama
+    method: str  # ngram, arctic or a family; any small model is a llama
     path: str | None = None  # none for ngram and the model's own MTP head
     tokens: int = 3
     threshold: float = 0.0  # a draft stops at a token that the drafter finds less likely
@@ -39,7 +40,7 @@ class Draft:
     @property
     def reads_hidden_states(self) -> bool:
         """With attention layers of its own, which are not the base model's kind."""
-        return self.method in ("eagle3", "dflash", "dspark")
+        return self.method in ("eagle3", *BLOCK_DRAFTERS)
 
 
 @dataclass(frozen=True)

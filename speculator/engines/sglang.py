@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from speculator.drafters import BLOCK_DRAFTERS
 from speculator.engines.interface import TOKENS, Engine, Flags, Knobs, given, joined
 from speculator.engines.served import NGRAM, Draft, Served
 
-ALGORITHMS = {"mtp": "NEXTN", "llama": "STANDALONE"}
+ALGORITHMS = {"mtp": "NEXTN", "llama": "STANDALONE", "dflash2": "DFLASH"}
 # Config keys of latent and of sparse attention, whose backends a drafter would inherit and cannot use.
 OWN_ATTENTION = "kv_lora_rank", "index_topk", "index_n_heads", "sparse_attention_config"
 
@@ -39,7 +40,7 @@ class Sglang(Engine):
 
     def drafting(self, served: Served, draft: Draft) -> Flags:
         has_weights = draft.path and draft.method != "mtp"
-        in_steps = draft.method not in ("dflash", "dspark", NGRAM)
+        in_steps = draft.method not in (*BLOCK_DRAFTERS, NGRAM)
         own_attention = any(getattr(served.config, key, None) for key in OWN_ATTENTION)
         flags = given(
             ("--speculative-algorithm", ALGORITHMS.get(draft.method, draft.method.upper())),

@@ -8,18 +8,20 @@ import re
 from typing import Any
 
 from fms_fsdp.errors import UserError
+from speculator.drafters import BLOCK_DRAFTERS
 
 log = logging.getLogger(__name__)
 RELEASES = {"vllm": "vLLM 0.35", "sglang": "SGLang 1.0", "llama.cpp": "llama.cpp f5e6915c2"}
-# Each engine's families, the best first, with their formats.
+# Each engine's families, the best for a short run first, with their formats.
+_TAPPING = "eagle3", "dspark", "dflash2", "dflash"
 ENGINES = {
-    "vllm": {"mtp": "mtp", "eagle3": "speculators", "dflash": "speculators", "llama": "transformers", "mlp": "fms"},
-    "sglang": {"mtp": "mtp", "eagle3": "sglang", "dflash": "sglang", "llama": "transformers"},
-    "llama.cpp": {"eagle3": "gguf", "dflash": "gguf", "llama": "gguf"},
+    "vllm": {"mtp": "mtp", **dict.fromkeys(_TAPPING, "speculators"), "llama": "transformers", "mlp": "fms"},
+    "sglang": {"mtp": "mtp", **dict.fromkeys(_TAPPING, "sglang"), "llama": "transformers"},
+    "llama.cpp": dict.fromkeys([*_TAPPING, "llama"], "gguf"),
     "transformers": {"llama": "transformers"},
 }
-# EAGLE-3 and DFlash need a base model whose auxiliary hidden states the engine gives.
-# Its models that declare `SupportsEagle3`, which serves both families.
+# EAGLE-3 and the block drafters need a base model whose auxiliary hidden states the engine gives.
+# Its models that declare `SupportsEagle3`, which serves them all.
 _VLLM = """
     AXK1 Afmoe Apertus Arcee Aria Beam Cohere2Moe CohereCompass Cwm DeepseekV2 DeepseekV3 DeepseekV32 DeepseekV4 Emu3
     Ernie4_5 Exaone4_5 FlexOlmo GPTBigCode GPTJ GPTNeoX Gemma Gemma4 Gemma4Unified Glm Glm5Next GlmMoeDsa GptOss Granite
@@ -49,7 +51,10 @@ _LLAMA_CPP = """
 """
 TARGETS = {
     "eagle3": {"vllm": _VLLM.split(), "sglang": _SGLANG_EAGLE3.split(), "llama.cpp": _LLAMA_CPP.split()},
-    "dflash": {"vllm": _VLLM.split(), "sglang": _SGLANG_DFLASH.split(), "llama.cpp": _LLAMA_CPP.split()},
+    **{
+        family: {"vllm": _VLLM.split(), "sglang": _SGLANG_DFLASH.split(), "llama.cpp": _LLAMA_CPP.split()}
+        for family in BLOCK_DRAFTERS
+    },
 }
 VLLM_OMITS_LAST_LAYER = "DeepseekV32", "GlmMoeDsa"
 # For these, SGLang takes EAGLE-3's layer ids as the outputs of blocks only if the first is 1.
@@ -116,7 +121,17 @@ def warn_if_unservable(family: str, config: Any) -> None:
 def unsupported_variant(format: str, family: str, shape: Any, config: Any) -> str | None:
     """What the format's engine cannot run of this shape, to complete "This drafter ..."."""
     found = {}
+    if family == "dflash2":
+        found["caps its logits"] = bool(shape.logit_cap) and format != "sglang"
+        found["samples from the anchor"] = shape.sample_from_anchor
+        is_narrow = shape.width < shape.selector_top_k * (shape.selector_top_k + 1)
+        found["is too narrow for its selector_top_k"] = is_narrow and format == "gguf"
+    family = "dflash" if family in BLOCK_DRAFTERS else family
+    if getattr(shape, "latent", None):
+        found["has latent attention"] = (family, format) != ("eagle3", "sglang")
     if format == "gguf":
+        found["turns only some of a head by RoPE"] = bool(shape.rotary_width)
+        found["has biases"] = (shape.attention_bias or shape.mlp_bias) and (family != "llama" or shape.qk_norm)
         found["scales its RoPE by YaRN"] = (shape.rope_scaling or {}).get("rope_type") == "yarn"
     if format == "sglang":
         found["reads the base model's embedding as a layer"] = 0 in shape.taps
@@ -128,14 +143,18 @@ def unsupported_variant(format: str, family: str, shape: Any, config: Any) -> st
             found["does not start at layer 2 of this architecture"] = guesses and shape.taps[0] != 2
         case "eagle3", "gguf":
             found["does not read exactly three layers"] = len(shape.taps) != 3
+        case "dflash", "sglang":
+            found["is not as wide as its base model"] = bool(shape.base_width)
         case "dflash", "speculators":
             causal = shape.causal_layers
             found["has a causal block in a layer that does not slide"] = causal not in ((), shape.sliding_layers)
         case "dflash", "gguf":
+            found["is not as wide as its base model"] = bool(shape.base_width)
             found["has a causal block in only some layers"] = 0 < len(shape.causal_layers) < shape.layers
         case "llama", "gguf":
             found["is a Qwen3 with scaled RoPE"] = shape.qk_norm and bool(shape.rope_scaling)
     if family == "eagle3" and format != "speculators":
+        found["has several layers"] = shape.layers > 1
         found["norms its queries and keys"] = shape.qk_norm
         found["has a sliding window"] = bool(shape.sliding_layers)
     if family == "dflash" and format != "speculators" and not shape.previous_token_rank:

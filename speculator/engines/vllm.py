@@ -6,9 +6,10 @@ from typing import Any, Self
 from speculator.engines.interface import MATCHES, TOKENS, Engine, Flags, Knobs, given, joined
 from speculator.engines.served import NGRAM, Draft, Served
 
-METHODS = {"mlp": "mlp_speculator", "llama": "draft_model"}
-# Only its V2 runner has DSpark.
-ENVIRONMENT = {"dspark": "VLLM_USE_V2_MODEL_RUNNER=1", "arctic": "ARCTIC_INFERENCE_ENABLED=1"}
+METHODS = {"mlp": "mlp_speculator", "llama": "draft_model", "dflash2": "dflash"}
+# Only its V2 runner has DSpark and DFlash2.
+V2_RUNNER = "VLLM_USE_V2_MODEL_RUNNER=1"
+ENVIRONMENT = {"dspark": V2_RUNNER, "dflash2": V2_RUNNER, "arctic": "ARCTIC_INFERENCE_ENABLED=1"}
 LORA_RANKS = 16, 32, 64, 128, 256, 320, 512
 LONGEST_MATCH = 8
 

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from fms_fsdp.errors import UserError, suggest
 from fms_fsdp.folders import changed_files, check_replaceable, replacing_folder, write_json
-from speculator.drafters import family_of
+from speculator.drafters import BLOCK_DRAFTERS, family_of
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import CONFIG, WEIGHTS, Speculator
 from speculator.engines.support import unsupported_variant
 from speculator.export.card import write_card
 from speculator.export.formats import dflash, eagle3, llama, mlp, mtp
 from speculator.export.gguf import writing as gguf_format
+from speculator.export.quantized import dequantize
 from speculator.export.serving import serving_command as serving_command
 from speculator.export.source import GGUF_FILE, Fields, Source, read_config, read_tensors
 
@@ -26,8 +27,8 @@ from speculator.export.source import GGUF_FILE, Fields, Source, read_config, rea
 CONTENTS = {
     "fms": {"mlp": mlp.for_fms},
     "arctic": {"mlp": mlp.for_arctic},
-    "speculators": {"eagle3": eagle3.for_speculators, "dflash": dflash.for_speculators},
-    "sglang": {"eagle3": eagle3.for_sglang, "dflash": dflash.for_sglang},
+    "speculators": {"eagle3": eagle3.for_speculators, **dict.fromkeys(BLOCK_DRAFTERS, dflash.for_speculators)},
+    "sglang": {"eagle3": eagle3.for_sglang, **dict.fromkeys(BLOCK_DRAFTERS, dflash.for_sglang)},
     "transformers": {"llama": llama.for_transformers},
 }
 WRITERS = {"gguf": gguf_format.write, "mtp": mtp.write}  # of the other formats
@@ -67,14 +68,15 @@ def is_export(folder: Path) -> bool:
 def load_exported(path: Path, base_matrices: Callable[[], tuple[Tensor, Tensor]], base_config: Any) -> Drafter:
     """The drafter in a folder of any format, on the CPU. `base_matrices` gives the base's embedding and LM head."""
     config = read_config(path)
-    config.expect("quantization_config")
     name = GGUF_FILE if gguf_format.is_export(path) else WEIGHTS
     # Weights that another program has saved over ours no longer bear our mark, and are no damage.
     with suppress(OSError, SafetensorError):  # which reading them reports
         if (name == GGUF_FILE or _has_our_weights(path)) and name in changed_files(path):
             raise UserError(f"{path / name} is damaged: it fails its checksum. Export it again.")
     load = _loader(config)
-    return load(Source(path, config, read_tensors(path), functools.cache(base_matrices), base_config))
+    source = Source(path, config, read_tensors(path), functools.cache(base_matrices), base_config)
+    dequantize(source)
+    return load(source)
 
 
 def exported_base_name(path: Path) -> str | None:
@@ -98,24 +100,26 @@ def method_and_format(path: Path) -> tuple[str, str]:
         return method, format
     if config.get("model_type") == "mlp_speculator":
         return "mlp", "arctic" if mlp.ARCTIC in architectures else "fms"
-    if architectures & set(dflash.ARCHITECTURES):
-        return "dspark" if architectures & set(dflash.DSPARK_ARCHITECTURES) else "dflash", format
+    if method := dflash.method_in(config):
+        return method, format
     if architectures & set(eagle3.ARCHITECTURES) or config.get("draft_vocab_size"):
         return "eagle3", format
     return "llama", "gguf" if format == "gguf" else "transformers"
 
 
 def _loader(config: Fields) -> Callable[[Source], Drafter]:
-    config.expect("speculators_model_type", "eagle3", "dflash", "dspark")
+    config.expect("speculators_model_type", "eagle3", *BLOCK_DRAFTERS)
     if method := config.get("speculators_model_type"):
         return eagle3.load if method == "eagle3" else dflash.load
     architectures = config.read("architectures", list[str], [])
     if not architectures and config.get("model_type") == "mlp_speculator":
         return mlp.load
     # The authors of EAGLE-3 publish it as a plain Llama with a draft vocabulary.
-    if "LlamaForCausalLM" in architectures and config.get("draft_vocab_size"):
+    if set(architectures) & set(llama.ARCHITECTURES) and config.get("draft_vocab_size"):
         return eagle3.load
-    for family in mlp, eagle3, dflash, llama:
+    if dflash.method_in(config):
+        return dflash.load
+    for family in mlp, eagle3, llama:
         if set(architectures) & set(family.ARCHITECTURES):
             return family.load
     raise UserError(
@@ -134,6 +138,6 @@ def _fault(speculator: Speculator, format: str) -> str | None:
     if format not in FORMATS:
         return f"There is no format {format}.{suggest(format, FORMATS)}"
     if family not in FORMATS[format]:
-        return f"The format {format} holds {' and '.join(FORMATS[format])} drafters, and this is {family}."
+        return f"The format {format} holds {', '.join(FORMATS[format])} drafters, and this is {family}."
     variant = unsupported_variant(format, family, speculator.drafter.shape, speculator.base_config)
     return variant and f"This drafter {variant}, which the format {format} cannot hold."

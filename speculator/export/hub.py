@@ -18,12 +18,11 @@ from huggingface_hub.utils import validate_repo_id
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, checksum, read_json, recorded_checksums, write_json
-from speculator.drafters.model_card import IN_THIS_FOLDER, KWARGS_FILE, printable
+from speculator.drafters.model_card import CARD, IN_THIS_FOLDER, KWARGS_FILE, printable
 from speculator.drafters.stored import Speculator
 from speculator.export.serving import BASE_GGUF, served_by
 
 log = logging.getLogger(__name__)
-CARD = "README.md"
 BASE_MODEL = "BASE_MODEL"  # stands for a local base model. No hub model has this name.
 # Their strings are tokens, which may look like anything.
 VOCABULARIES = "tokenizer.json", "vocab.json", "added_tokens.json", "tekken.json"

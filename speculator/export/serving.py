@@ -48,7 +48,7 @@ def tune_command(speculator: Speculator, format: str, path: Path | str, engine: 
 
 
 def method_of(speculator: Speculator) -> str:
-    """Its family, but that engines take DSpark for a method of its own."""
+    """Its family, but that a DFlash with a Markov head is DSpark to an engine."""
     return "dspark" if getattr(speculator.drafter.shape, "previous_token_rank", 0) else family_of(speculator.drafter)
 
 

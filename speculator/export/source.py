@@ -101,6 +101,15 @@ class Source:
                     f"{getattr(self.base_config, name)}. Give the model that it was trained for as --model_path."
                 )
 
+    def holds(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.tensors)
+
+    def scale(self, ending: str, factor: float) -> None:
+        """For a setting that is the same as other weights."""
+        for name in self.tensors if factor != 1 else ():
+            if f".{name}".endswith(f".{ending}"):
+                self.tensors[name] = self.tensors[name].float() * factor
+
     def rename(self, new_name: Callable[[str], str]) -> None:
         renamed = {new_name(name): tensor for name, tensor in self.tensors.items()}
         if len(renamed) < len(self.tensors):

@@ -8,7 +8,8 @@ from fms_fsdp.options import changeable, option
 from speculator.drafters import REGISTRY
 
 SPECULATOR_PATH = "A run folder, a checkpoint, a speculator folder, or a speculator in a format that we export."
-DEPTH = 3
+# Tokens drafted ahead: as in fms-fsdp, and by the families that are trained for long drafts.
+DEPTH, LONG_DEPTH = 3, 7
 shaping = partial(option, resume="shape")
 
 
@@ -26,12 +27,20 @@ class DrafterSettings:
     init_from: str | None = option(
         None, f"Fine-tune this one, with its family and shape, and a draft vocabulary for this data. {SPECULATOR_PATH}"
     )
-    n_speculator_heads: int | None = shaping(None, f"Tokens drafted ahead. Unset: {DEPTH}.", low=1, high=64, fms_fsdp=3)
+    n_speculator_heads: int | None = shaping(
+        None,
+        f"Tokens drafted ahead. Unset: what suits --engine, or {LONG_DEPTH}; {DEPTH} for mlp, llama and mtp.",
+        low=1,
+        high=64,
+        fms_fsdp=3,
+    )
     speculator_width: int | None = shaping(None, "Hidden size.", low=1, high=65536, fms_fsdp=4096)
-    speculator_layers: int | None = shaping(None, "Transformer layers of a dflash or llama drafter. Unset: 2.", low=1)
+    speculator_layers: int | None = shaping(
+        None, "Transformer layers. Unset: 1 for eagle3, or else 2. A llama in --init_from is cut to so many.", low=1
+    )
     speculator_attention_heads: int | None = shaping(None, "Attention heads of a transformer drafter.", low=1)
     speculator_units: int | None = shaping(
-        None, "Most feed-forward units of a transformer drafter. Unset: 1,024 for an eagle3 on a CPU.", low=1
+        None, "Most feed-forward units of a transformer drafter. Unset: on a CPU 1,024, but not for llama.", low=1
     )
     speculator_tie_weights: bool = shaping(True, "Share an MLP's weights among its heads.")
     speculator_scale_input: bool = shaping(True, "Normalise an MLP's input.")
@@ -39,10 +48,16 @@ class DrafterSettings:
         "base", "Derive the embedding and LM head from the base model's, or learn them.", choices=("base", "random")
     )
     draft_vocab_size: int = option(None, "Draft only this many commonest tokens; 0 is all.", low=0, fms_fsdp=0)
-    previous_token_rank: int = shaping(0, "Rank of a dflash drafter's Markov head, which makes it DSpark.", low=0)
-    confidence_head: bool = shaping(False, "Give a dflash drafter DSpark's confidence head.")
+    previous_token_rank: int = shaping(
+        0, "Rank of a block drafter's Markov head or selector. 0: none for dflash, or else up to 256.", low=0
+    )
+    confidence_head: bool = shaping(False, "Give DSpark its confidence head.")
     sliding_window: int | None = shaping(
-        None, "An eagle3 or dflash drafter attends to only this many of the text's last tokens.", low=1, high=2**24
+        None,
+        "An eagle3 or a block drafter attends to only this many of the text's last tokens; 0 is all. Unset: 4,096 for "
+        "a block drafter.",
+        low=0,
+        high=2**24,
     )
     fc_norm: bool | None = shaping(
         None, "Norm an eagle3 drafter's output, and each auxiliary layer apart. Unset: yes, but not for llama.cpp."

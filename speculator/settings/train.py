@@ -66,10 +66,16 @@ class ObjectiveOptions:
         section="Objective",
     )
     teacher_temperature: float = option(0.6, "Temperature of the distribution that is distilled.", above=0)
-    depth_decay: float = option(0.8, "Weight of each depth's loss relative to the one before.", above=0, high=1)
+    depth_decay: float | None = option(
+        None,
+        "Weight of each depth's loss relative to the one before. Unset: each draft's chance of being reached.",
+        above=0,
+        high=1,
+        fms_fsdp=0.8,
+    )
     unroll_interval: int = option(
         None,
-        "Train past the first draft position in one step of so many. Unset: 3 for a new eagle3 under a CPU's budget.",
+        "Train past the first draft position in one step of so many. Unset: 1, or on a CPU as the recipe has it.",
         low=1,
     )
     sampled_softmax: bool = option(

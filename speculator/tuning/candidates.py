@@ -10,7 +10,7 @@ from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.names import canonical_name, split_revision
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.errors import UserError
-from speculator.drafters import family_of
+from speculator.drafters import BLOCK_DRAFTERS, family_of
 from speculator.drafters.mtp.checkpoint import find_head
 from speculator.drafters.stored import Speculator, tensor_files
 from speculator.engines.interface import Engine, Knobs
@@ -18,6 +18,7 @@ from speculator.engines.served import NGRAM, Draft
 from speculator.engines.support import ENGINES
 from speculator.export import method_and_format
 from speculator.export.formats import mtp
+from speculator.export.formats.dflash import USUAL_BLOCK
 from speculator.export.gguf.file import bits_per_weight
 from speculator.export.gguf.writing import PRECISION
 from speculator.export.serving import method_of
@@ -95,14 +96,14 @@ def candidate_of(speculator: Speculator, title: str, engine: Engine, work: WorkF
     path = work.exported(speculator, _format(engine, method, f"The {family_of(speculator.drafter)} drafter"))
     if engine.name == "llama.cpp":
         return _in_gguf(title, path)
-    return _limited(Candidate(title, Draft(method, path)), depth if method in ("mlp", "dflash", "dspark") else None)
+    return _limited(Candidate(title, Draft(method, path)), depth if method in ("mlp", *BLOCK_DRAFTERS) else None)
 
 
 def _format(engine: Engine, method: str, name: str) -> str:
     formats = ENGINES[engine.name]
-    if (family := "dflash" if method == "dspark" else method) not in formats:
+    if method not in formats:
         raise UserError(f"{name} cannot draft in {engine.title}, which serves {', '.join(formats)} and no {method}.")
-    return formats[family]
+    return formats[method]
 
 
 def _limited(candidate: Candidate, most: int | None) -> Candidate:
@@ -115,8 +116,8 @@ def _most_tokens(folder: Path, method: str) -> int | None:
     config |= config.section("dflash_config").values
     if method == "mlp":
         return config.read("n_predict", int)
-    if method in ("dflash", "dspark"):
-        return config.read("block_size", int, 16) - (not config.get("sample_from_anchor", method == "dspark"))
+    if method in BLOCK_DRAFTERS:
+        return config.read("block_size", int, USUAL_BLOCK) - (not config.get("sample_from_anchor", method == "dspark"))
     return None
 
 
@@ -125,6 +126,7 @@ def _in_gguf(title: str, file: str) -> Candidate:
     values = {key: x.contents() for key, x in reader.fields.items() if not key.startswith("tokenizer.")}
     kind = values["general.architecture"]
     method = "dspark" if any("markov" in tensor.name for tensor in reader.tensors) else kind
+    method = "dflash2" if values.get("dflash.selector_rank") else method
     draft = Draft(method if kind in ("eagle3", "dflash") else "llama", file)
     needless = [precision for precision, bits in BITS.items() if bits > 0.8 * bits_per_weight(reader)]
     block = values.get("dflash.block_size")

@@ -110,6 +110,7 @@ def test_a_run_is_quiet_but_hides_no_warning_of_others(tiny_folder, tmp_path):
     weights = load_file(model / "model.safetensors") | {"vision_tower.weight": torch.zeros(1)}
     save_file(weights, model / "model.safetensors")
     flags = SMALL_RUN | {"model_path": model, "num_steps": 2, "stage2_start_step": 1, "corpus_tokens": 100}
+    flags["base_dtype"] = "fp32"  # some processors default to bfloat16
     arguments = ["train", *(f"--{name}={value}" for name, value in flags.items()), "--smoke_test=chat"]
     code = f"""import warnings, speculator.cli as cli
 cli.main({arguments})

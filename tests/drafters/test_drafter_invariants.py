@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from drafting import VARIANTS, anchors_at, decoded_logits, make_drafter, random_tokens, read, unrolled_logits
@@ -60,6 +62,17 @@ def test_fewer_depths_are_the_first_of_all(variant):
 
 
 @every_variant
+@torch.no_grad()
+def test_anchors_that_go_less_deep_change_no_output_that_is_needed(variant):
+    base = tiny_base()
+    drafter, tokens, counts = make_drafter(variant, base), random_tokens(2, 20), (6, 4, 1)
+    trace, anchors = read(base, drafter, tokens), anchors_at(tokens, [9, 2, 5, 14, 0, 7], 3)
+    every, some = drafter.unroll(trace, anchors), drafter.unroll(trace, replace(anchors, counts=counts))
+    for depth, count in enumerate(counts):
+        assert_close(some[:, :count, depth], every[:, :count, depth])
+
+
+@every_variant
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_every_parameter_gets_a_gradient(variant, depth, autocast):
@@ -73,7 +86,7 @@ def test_every_parameter_gets_a_gradient(variant, depth, autocast):
     with torch.autocast("cpu", enabled=autocast):
         # Up to the row's last position, as padded anchors may be.
         outputs = drafter.unroll(trace, anchors_at(tokens, range(30), depth)).flatten(0, 2)
-        loss = sum((outputs @ head.T).float().logsumexp(dim=-1).mean() for head in drafter.heads())
+        loss = sum(drafter.logits(outputs, d).logsumexp(dim=-1).mean() for d in range(depth))
         loss = loss + drafter.extra_loss(outputs, torch.rand(len(outputs)))
     loss.backward()
     for name, parameter in drafter.named_parameters():
@@ -92,7 +105,11 @@ def test_it_decodes_in_bfloat16(variant):
         )
         for dtype in (torch.float32, torch.bfloat16)
     )
-    assert (rough - exact).std() < 0.1 * exact.std()
+    drafted = exact.isfinite() & rough.isfinite()  # a selector rules out most tokens
+    assert (
+        drafted.sum() > 0.7 * exact.isfinite().sum()
+        and (rough - exact)[drafted].std() < 0.1 * exact[drafted].square().mean().sqrt()
+    )
 
 
 @every_variant

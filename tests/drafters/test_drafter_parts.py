@@ -69,6 +69,7 @@ def test_what_training_keeps_grows_no_faster_than_depth(family):
 def test_it_learns_a_short_text_by_heart(variant):
     base = tiny_base()
     drafter = make_drafter(variant, base).train()
+    drafter.candidates = drafter.candidates and len(drafter.vocabulary)  # or most targets would have no gradient
     labels = torch.randint(100, (1, 14), generator=torch.Generator().manual_seed(0))
     trace, targets = read(base, drafter, drafter.vocabulary[labels]), labels[:, 2:].unfold(1, 3, 1)
     optimizer = torch.optim.Adam(drafter.parameters(), lr=1e-2)
@@ -82,7 +83,7 @@ def test_it_learns_a_short_text_by_heart(variant):
 
 def test_the_confidence_head_learns_acceptance_and_leaves_the_drafts_alone():
     drafter = make_drafter("dspark", tiny_base())
-    outputs, acceptance = torch.randn(8, 36, requires_grad=True), torch.linspace(0.1, 0.9, 8)
+    outputs, acceptance = torch.randn(8, 32, requires_grad=True), torch.linspace(0.1, 0.9, 8)
     optimizer = torch.optim.Adam(drafter.parameters(), lr=2e-2)
     for _ in range(200):
         optimizer.zero_grad()
@@ -101,11 +102,10 @@ def test_auxiliary_layers_exist_and_dflash_has_those_of_eagle3():
 @pytest.mark.parametrize(
     ("variant", "sizes", "message"),
     [
-        ("eagle3", {"layers": 2}, "one layer"),
         ("llama", {"attention_heads": 5}, "divides 16"),
         ("llama", {"width": 33, "attention_heads": 3}, r"Leave out --speculator_attention_heads\.$"),
         ("dflash", {"width": 64}, "as wide as"),
-        ("dflash", {"confidence_head": True}, "previous_token_rank"),
+        ("dflash", {"confidence_head": True}, "--drafter=dspark"),
         ("dflash", {"tables": "random"}, "speculator_tables=base"),
     ],
 )

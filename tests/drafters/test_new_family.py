@@ -47,5 +47,5 @@ def test_a_subclass_is_not_taken_for_its_parent(tmp_path, monkeypatch):
         family_of(drafter)
     monkeypatch.setitem(REGISTRY, "variant", f"{__name__}:Variant")
     assert family_of(drafter) == "variant"
-    with pytest.raises(speculator.UserError, match="holds eagle3 and dflash drafters, and this is variant"):
+    with pytest.raises(speculator.UserError, match=r"holds eagle3, dflash.* drafters, and this is variant"):
         export(Speculator(drafter, base.name, base.config), "speculators", tmp_path)

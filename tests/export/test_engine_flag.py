@@ -56,7 +56,7 @@ def test_the_choice_follows_the_model(deep, tiny_folder, tmp_path):
     assert chosen(deep) == "mlp"
     assert [chosen(gemma2, engine=engine) for engine in ("vllm", "sglang", "llama.cpp")] == ["llama"] * 3
     assert [chosen(with_head, engine=engine) for engine in ("vllm", "sglang")] == ["mtp"] * 2
-    assert chosen(tiny_folder, engine="llama.cpp") == "dflash"  # too shallow for EAGLE-3's three layers
+    assert chosen(tiny_folder, engine="llama.cpp") == "dspark"  # too shallow for EAGLE-3's three layers
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from speculator.settings.train import TrainConfig
     [
         ("Qwen3_5MoeForConditionalGeneration", "eagle3", None),
         ("Lfm2ForCausalLM", "mlp", None),
-        ("Lfm2ForCausalLM", "eagle3", r"vLLM \S+ and SGLang \S+ cannot .* use --drafter=dflash or --drafter=llama"),
+        ("Lfm2ForCausalLM", "eagle3", r"vLLM \S+ and SGLang \S+ cannot .* use --drafter=dflash or .* --drafter=llama"),
         ("Lfm2ForCausalLM", "dflash", r"^vLLM \S+ cannot .* SGLang \S+ can\."),
         ("NemotronHForCausalLM", "eagle3", r"^SGLang \S+ cannot .* vLLM \S+ can\."),
         ("GraniteMoeHybridForCausalLM", "dflash", r"or use --drafter=llama"),

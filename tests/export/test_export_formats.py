@@ -24,6 +24,7 @@ def safetensors_formats(family):
 
 PAIRS = [(variant, format) for variant, (family, _) in VARIANTS.items() for format in safetensors_formats(family)]
 PAIRS.remove(("eagle3-one-norm-sliding", "sglang"))  # SGLang's EAGLE-3 has no window
+PAIRS.remove(("eagle3-two-layers", "sglang"))
 
 
 def exported(folder, variant, format, base=None, **sizes):
@@ -135,11 +136,11 @@ def test_each_engine_gets_its_own_numbering_of_layers_and_tokens(tmp_path):
     assert "--speculative-num-draft-tokens=4" in serving_command(Speculator(drafter, "m", base.config), "sglang", "x")
 
     _, config, _ = exported(tmp_path, "dflash", "sglang", base)
-    assert (config["dflash_config"]["target_layer_ids"], config["block_size"]) == ([1, 3, 7, 11, 12], 4)
+    assert (config["dflash_config"]["target_layer_ids"], config["block_size"]) == ([1, 9, 14], 4)
     _, config, _ = exported(tmp_path, "dflash", "speculators", base)
-    assert (config["aux_hidden_state_layer_ids"], config["block_size"]) == ([2, 4, 8, 12, 13], 4)
+    assert (config["aux_hidden_state_layer_ids"], config["block_size"]) == ([2, 10, 15], 4)
     assert config["speculators_config"]["proposal_methods"][0]["speculative_tokens"] == 3
-    assert config["sliding_window_non_causal"] is True
+    assert config["sliding_window_non_causal"] is False
 
 
 def test_the_card_holds_the_figures_and_a_command_that_a_shell_splits_rightly(tmp_path):

@@ -42,6 +42,10 @@ CASES = {
     "eagle3-sliding": ("eagle3", SLIDING),
     "dflash-sliding": ("dflash-sliding", {}),
     "dflash-causal-where-sliding": ("dflash", SLIDING | {"causal_layers": (0,)}),
+    "dspark-as-published": ("dspark", {"rescaled": False, "causal_layers": (), "attention_bias": True}),
+    "dflash2": ("dflash2", {}),
+    "dflash2-as-published": ("dflash2", {"rescaled": False, "causal_layers": (), "conv_kernel_size": 3}),
+    "eagle3-two-layers": ("eagle3-two-layers", {}),
     "dspark-causal": ("dspark", SLIDING | {"sliding_layers": (0, 1), "causal_layers": (0, 1)}),
 }
 TOKENS, DOCUMENTS = random_tokens(1, 40), torch.tensor([[0] * 15 + [1] * 25])

@@ -33,7 +33,7 @@ def load(folder, base):
     return load_exported(folder, lambda: (base.embedding, base.head.weight), base.config)
 
 
-@pytest.mark.parametrize("variant", ["eagle3", "dflash", "dflash-sliding", "dspark", "llama"])
+@pytest.mark.parametrize("variant", ["eagle3", "dflash", "dflash-sliding", "dspark", "dflash2", "llama"])
 @torch.no_grad()
 def test_an_export_reads_back(variant, model, tmp_path, monkeypatch):
     monkeypatch.setattr("speculator.export.gguf.writing.PRECISION", "F32")

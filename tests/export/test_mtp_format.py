@@ -317,7 +317,7 @@ def test_an_export_replaces_only_an_earlier_one_of_the_same_model(model, tmp_pat
 
 
 def test_a_model_without_a_head_is_refused_with_the_families_that_would_work(train, refusal, tiny_folder, tmp_path):
-    families = "--drafter=mlp, --drafter=eagle3, --drafter=dflash or --drafter=llama"
+    families = "--drafter=eagle3, --drafter=dflash, --drafter=dspark, --drafter=dflash2 or --drafter=llama"
     assert families in refusal(train, tmp_path / "run", **MTP_RUN) and not (tmp_path / "run").exists()
     assert families in refusal(main, ["plan", f"--model_path={tiny_folder}", "--drafter=mtp"])
     assert "MTP head" in refusal(main, ["evaluate", f"--model_path={tiny_folder}"])

@@ -141,7 +141,11 @@ def test_a_users_own_command_is_taken_as_it_is_pasted(name, typed, model, expect
 @pytest.mark.parametrize(
     ("variant", "format"),
     [
-        *((variant, format) for variant in ("eagle3", "dflash", "dspark") for format in ("speculators", "sglang")),
+        *(
+            (variant, format)
+            for variant in ("eagle3", "dflash", "dspark", "dflash2")
+            for format in ("speculators", "sglang")
+        ),
         ("mlp", "fms"),
         ("llama", "transformers"),
         ("llama", "gguf"),

@@ -2,7 +2,7 @@
 
 conda-forge's llama.cpp serves only the small Llama. For the rest, set LLAMA_CPP_BIN to the folder of a newer
 llama-server, and VLLM to the `vllm` program of an environment that also has this package.
-DSpark needs a vLLM with Triton, and the MLP needs 0.34 or later.
+DSpark and DFlash2 need a vLLM with Triton, and the MLP needs 0.34 or later.
 """
 
 import json
@@ -26,10 +26,14 @@ DRAFTERS = {
     "eagle3": {"drafter": "eagle3"},
     "dflash": {"drafter": "dflash"},
     "dflash-sliding": {"drafter": "dflash", "sliding_window": 32},
-    "dspark": {"drafter": "dflash", "previous_token_rank": 32},
+    "dspark": {"drafter": "dspark"},
+    "dspark-unwindowed": {"drafter": "dspark", "sliding_window": 0, "confidence_head": True},
+    "dflash2": {"drafter": "dflash2", "draft_vocab_size": None},
+    "eagle3-two-layers": {"drafter": "eagle3", "speculator_layers": 2},
     "mlp": {"drafter": "mlp"},
 }
 SERVED = [(x, name) for x in ("llama.cpp", "vllm") for name in DRAFTERS if DRAFTERS[name]["drafter"] in ENGINES[x]]
+SERVED.remove(("llama.cpp", "eagle3-two-layers"))
 RUN = {"num_steps": 60, "stage2_start_step": 60, "corpus_tokens": 3000, "speculator_width": None, "recipe": "tuned"}
 RUN |= {"checkpoint_interval": 60, "report_interval": 60, "draft_vocab_size": 96, "learning_rate": 1e-2}
 
@@ -67,7 +71,7 @@ def test_the_engine_accepts_what_evaluate_says(engine, variant, model, train, tm
         pytest.skip("VLLM is not set.")
     if engine == "llama.cpp" and variant != "llama" and not serves("draft-dflash"):  # EAGLE-3 is listed before it loads
         pytest.skip("This llama.cpp does not serve it.")
-    train(tmp_path / "run", model_path=model, engine=engine, **RUN, **DRAFTERS[variant])
+    train(tmp_path / "run", model_path=model, engine=engine, **RUN | DRAFTERS[variant])
     command = capsys.readouterr().out
     (tmp_path / "prompts.txt").write_text("".join(f"Prompt {n}: {'ab' * (n % 5)}{chr(65 + n)}\n" for n in range(16)))
     shared = flags(prompts=tmp_path / "prompts.txt", max_new_tokens=96)

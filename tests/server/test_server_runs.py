@@ -35,6 +35,7 @@ def without_blocks(tiny_folder, tmp_path_factory):
 @pytest.mark.parametrize("family", [pytest.param("mlp", marks=pytest.mark.slow), "eagle3"])
 def test_with_extraction_a_run_needs_no_block_and_learns_the_same(family, tiny_folder, without_blocks, train, tmp_path):
     run = {**BRIEF, "drafter": family, "evaluate": True, "eval_prompts": 1, "eval_tokens": 8}
+    run |= {"base_dtype": "fp32", "param_dtype": "fp32"}  # some processors default to bfloat16
     with StandIn("serve", tiny_folder) as server:
         _, read_here = train(tmp_path / "text", server=server.url, **run)
     with extracting(tiny_folder, tmp_path / "states", drafter=family, **SHAPE) as server:

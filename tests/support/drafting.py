@@ -13,7 +13,9 @@ VARIANTS = {
     "mlp": ("mlp", {"width": 48}),
     "mlp-untied": ("mlp", {"width": 24, "tables": "random", "tie_weights": False, "scale_input": False}),
     "eagle3-own-head": ("eagle3", {"tables": "random", "attention_heads": 16}),
-    "dspark": ("dflash", {"previous_token_rank": 4, "confidence_head": True}),
+    "dspark": ("dspark", {"confidence_head": True}),
+    "dflash-markov-unwindowed": ("dflash", {"previous_token_rank": 4, "sliding_window": 0}),
+    "eagle3-two-layers": ("eagle3", {"layers": 2}),
     "eagle3-one-norm-sliding": ("eagle3", {"fc_norm": False, "sliding_window": 4}),
     "dflash-sliding": ("dflash", {"sliding_window": 5}),
     "llama-own-tables": ("llama", {"tables": "random", "layers": 3, "width": 24}),
@@ -66,8 +68,8 @@ def unrolled_logits(drafter, trace, positions=None, depth=None):
     """[rows, anchors, depth, draft vocabulary], as training computes them."""
     depth = depth or drafter.shape.depth
     positions = range(trace.tokens.shape[1] - depth) if positions is None else positions
-    outputs, heads = drafter.unroll(trace, anchors_at(trace.tokens, positions, depth)), drafter.heads()
-    return torch.stack([outputs[:, :, d] @ heads[min(d, len(heads) - 1)].float().T for d in range(depth)], dim=2)
+    outputs = drafter.unroll(trace, anchors_at(trace.tokens, positions, depth))
+    return torch.stack([drafter.logits(outputs[:, :, d], d) for d in range(depth)], dim=2)
 
 
 def begin(drafter, cache, text, features):

@@ -31,9 +31,18 @@ def run_dflash(model, given, depth):
         caught["positions"] = results[-1][:: model.block_size] - 1
         return results
 
-    def metrics_noting_logits(logits, *args, **kwargs):
+    def metrics_noting_logits(*args, **kwargs):
+        logits = args[0] if args else kwargs["unary_logits"]
+        if not args:  # DFlash2, whose training swaps the target in among the candidates
+            tokens = logits.topk(model.candidate_selector.top_k).indices
+            scores = select(logits, *selecting[-1][1:3], tokens)
+            logits = torch.full_like(logits, -torch.inf).scatter(-1, tokens, scores)
         caught["logits"] = logits.view(anchors, model.block_size, -1)[:, -depth:]
-        return metrics(logits, *args, **kwargs)
+        return metrics(*args, **kwargs)
+
+    if selector := getattr(model, "candidate_selector", None):
+        select, selecting = selector.score_candidates, []
+        selector.score_candidates = lambda *args: selecting.append(args) or select(*args)
 
     model._backbone_forward, module.compute_metrics = backbone_noting_anchors, metrics_noting_logits
     confidence = recording(model.confidence_head) if getattr(model, "confidence_head", None) else None

@@ -168,7 +168,8 @@ def test_a_drafter_sees_each_chat_as_if_it_were_alone(family, kept_pairs, tmp_pa
     trace = read_rows(base, [pack(stream.row(0)), pack(stream.row(1))], drafter.aux_layers)
     together, alone = outputs(trace), torch.cat([outputs(trace.in_one_row(slots)) for slots in texts_of(trace)])
     torch.testing.assert_close(together, alone, atol=1e-4, rtol=1e-4)
-    gradients = [torch.autograd.grad(x.square().mean(), list(drafter.parameters())) for x in (together, alone)]
+    weights = list(drafter.parameters())  # a selector reads some only after the head
+    gradients = [torch.autograd.grad(x.square().mean(), weights, materialize_grads=True) for x in (together, alone)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 

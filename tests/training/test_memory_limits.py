@@ -119,6 +119,7 @@ def test_long_chats_make_no_pass_of_stage_2_larger_than_one_of_stage_1(
     chats.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
     flags = {"data_path": chats, "corpus_tokens": None, "answer_length": None, "seq_length": 32}
     flags |= {"num_steps": 1, "stage2_start_step": 0, "batch_size": 2, "stage2_batch_size": 8}
+    flags |= {"base_dtype": "fp32", "param_dtype": "fp32"}  # some processors default to bfloat16
     _, whole = train(tmp_path / "whole", **flags)
 
     passes, step = [], Trainer.step

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from drafting import anchors_at, make_drafter, random_tokens, read
 from tiny import VOCAB_SIZE, tiny_base, tiny_model
 
 from fms_fsdp.backends.plain import Plain
@@ -43,6 +44,7 @@ def plain_loss(loss, log_q, teacher_logits, token, vocabulary):
     ]
 
 
+@pytest.mark.parametrize("decay", [DECAY, None])
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize(
     ("architecture", "flags"),
@@ -51,7 +53,7 @@ def plain_loss(loss, log_q, teacher_logits, token, vocabulary):
         ("gemma2", {"draft_vocab_size": VOCAB_SIZE // 2}),
     ],
 )
-def test_the_chunked_loss_has_the_values_and_gradients_of_a_plain_loop(loss, architecture, flags, monkeypatch):
+def test_the_chunked_loss_has_the_values_and_gradients_of_a_plain_loop(loss, decay, architecture, flags, monkeypatch):
     sizes = DrafterSettings(n_speculator_heads=DEPTH, speculator_width=16, **flags)
     monkeypatch.setattr(Plain, "matmul_rows", 5)
     monkeypatch.setattr(Plain, "elementwise_block", 2 * sizes.draft_vocab_size)
@@ -67,18 +69,21 @@ def test_the_chunked_loss_has_the_values_and_gradients_of_a_plain_loop(loss, arc
         teacher = stock(tokens[None, span]).logits[0].detach()
         for t in range(span.start, span.stop - 1):
             state = drafter.begin({}, tokens[: t + 2], trace.states[FINAL][0, : t + 1])
+            reach = 1.0
             for d in range(DEPTH):
                 if t + 2 + d >= span.stop or not trace.mask[0, t + 1 : t + 3 + d].all():
                     break
                 log_q = drafter.logits(state["output"], d)[0].log_softmax(-1)
                 by_depth[d].append(
-                    plain_loss(loss, log_q, teacher[t + 1 + d - span.start], tokens[t + 2 + d], vocabulary)
+                    reach * plain_loss(loss, log_q, teacher[t + 1 + d - span.start], tokens[t + 2 + d], vocabulary)
                 )
+                chance = log_q[vocabulary == tokens[t + 2 + d]].exp().sum().item()
+                reach *= decay or (1 + chance) / 2
                 state = drafter.advance({}, state, tokens[None, t + 2 + d], d + 1)
-    expected = sum(DECAY**d * sum(losses) / len(losses) for d, losses in enumerate(by_depth))
+    expected = sum(sum(losses) / len(losses) for losses in by_depth)
 
     batch = align(trace, DEPTH)
-    total, _, _ = Objective(drafter, base.head, ObjectiveOptions(loss, TEMPERATURE, DECAY))(
+    total, _, _ = Objective(drafter, base.head, ObjectiveOptions(loss, TEMPERATURE, decay))(
         batch, batch.valid.sum((0, 1))
     )
     torch.testing.assert_close(total, expected, atol=1e-4, rtol=1e-4)
@@ -107,11 +112,44 @@ def test_sampled_softmax_estimates_the_whole_gradient_whatever_rows_share_a_pass
 
 def test_sampled_entries_depend_on_their_rows_seed_alone():
     trace = packed_row(tiny_base())
-    every, some = align(trace, DEPTH), align(trace, DEPTH, 0.5, [(7,)])
+    every, some = align(trace, DEPTH), align(trace, DEPTH, [0.5] * DEPTH, [(7,)])
     assert some.valid[..., 0].sum() == math.ceil(every.valid[..., 0].sum() / 2)
     assert set(some.positions[0].tolist()) < set(every.positions[0].tolist())
-    assert torch.equal(some.positions, align(trace, DEPTH, 0.5, [(7,)]).positions)
-    assert not torch.equal(some.positions, align(trace, DEPTH, 0.5, [(8,)]).positions)
+    assert torch.equal(some.positions, align(trace, DEPTH, [0.5] * DEPTH, [(7,)]).positions)
+    assert not torch.equal(some.positions, align(trace, DEPTH, [0.5] * DEPTH, [(8,)]).positions)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_depth_gets_its_share_of_the_anchors_and_those_come_first(seed):
+    tokens = torch.zeros(2, 400, dtype=torch.long)
+    mask = torch.arange(400) >= torch.tensor([[20], [100 + seed]])
+    trace, shares = Trace(tokens, tokens, mask, {}), [1, 0.5, 0.125]
+    every, some = align(trace, DEPTH), align(trace, DEPTH, shares, [(seed, 0), (seed, 1)])
+    for depth, (share, count) in enumerate(zip(shares, some.counts)):
+        wanted = share * every.valid[..., 0].sum(1)
+        assert ((some.valid[..., depth].sum(1) - wanted).abs() <= depth + 1).all()
+        assert not some.valid[:, count:, depth].any() and count < wanted.max() + 64
+
+
+def test_a_selector_is_trained_on_the_heads_best_tokens_and_its_choice_is_what_counts():
+    base, stock, tokens = tiny_base(), tiny_model(), random_tokens(1, 14)
+    drafter = make_drafter("dflash2", base, depth=1)
+    drafter.candidate_selector.successor_codebook.weight.data.normal_()
+    trace = read(base, drafter, tokens)
+    output = drafter.unroll(trace, anchors_at(tokens, range(12), 1))[0, :, 0]
+    teacher, unary = stock(tokens).logits[0, 1:13].detach().softmax(-1), output[:, :32] @ drafter.head.T
+    best, candidates = unary.detach().topk(drafter.candidates)
+    chosen = best + (drafter.candidate_selector.successor_codebook.weight[candidates] @ output[:, 32:, None])[..., 0]
+    expected = (teacher * (teacher.log() - unary.log_softmax(-1))).sum()
+    expected = (expected - (teacher.gather(1, candidates) * chosen.log_softmax(-1)).sum()) / 12
+
+    batch = align(trace, 1)
+    objective = Objective(drafter, base.head, ObjectiveOptions("kl", 1.0))
+    total = objective(batch, [12])[0]
+    for ours, plain in zip(*(torch.autograd.grad(value, list(drafter.parameters())) for value in (total, expected))):
+        torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-3)
+    batch.tokens[0, :, 1] = candidates.gather(1, chosen.argmax(-1, keepdim=True))[:, 0]
+    assert objective(batch, [12])[2].all() and (chosen.argmax(-1) > 0).any()
 
 
 def test_the_schedule_is_the_recipes():

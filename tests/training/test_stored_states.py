@@ -74,11 +74,11 @@ def test_the_corpus_keeps_only_the_layers_that_the_disk_has_room_for(train, fini
     for name, free in ("less", 5e4), ("none", 1e4):
         monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
         train(tmp_path / name, **REPLAY)
-    assert [columns(run) for run in (finished[0], tmp_path / "less", tmp_path / "none")] == [4, 1, 0]
+    assert [columns(run) for run in (finished[0], tmp_path / "less", tmp_path / "none")] == [3, 1, 0]
     assert "runs again in every step" not in capsys.readouterr().err  # the last has them in memory
     train(tmp_path / "no room", **REPLAY, trace_gb=0)
     assert "runs again in every step" in capsys.readouterr().err
-    assert len(every_family_layers(tiny_model(num_hidden_layers=30).config)) == 8
+    assert len(every_family_layers(tiny_model(num_hidden_layers=30).config)) == 4
 
 
 def test_the_mlp_trains_on_a_model_that_suits_no_other_family(train, tmp_path):

@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 from fms_fsdp.data.stream.shards import read_shard
 from fms_fsdp.mesh import World
 from speculator.cli import main
-from speculator.drafters import FROM_SCRATCH
+from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.settings.train import TrainConfig
 from speculator.training.plan.drafter_flags import new_shape
 from speculator.training.plan.recipes import with_defaults
@@ -23,7 +23,8 @@ CASES += [pytest.param("mlp", name, marks=pytest.mark.slow) for name in ARCHITEC
 
 @pytest.mark.parametrize(("family", "architecture"), CASES)
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(family, architecture, train, tmp_path, monkeypatch):
-    flags = {"drafter": family, "model_path": save_tiny(tmp_path / "model", architecture), "draft_vocab_size": 200}
+    flags = {"drafter": family, "model_path": save_tiny(tmp_path / "model", architecture)}
+    flags["draft_vocab_size"] = 200 * FAMILIES[family].reduces_vocabulary
     weights, metrics = train(tmp_path / "unbroken", **flags)
     kill_at(6, monkeypatch, train, tmp_path / "broken", **flags)  # in stage 1
     kill_at(8, monkeypatch, train, tmp_path / "broken", **flags)  # in stage 2
@@ -99,7 +100,7 @@ def test_a_cpu_trains_a_small_eagle3_and_one_for_llama_cpp_has_few_wide_heads():
 def test_steps_that_do_not_unroll_train_the_first_position_as_the_others_do(train, tmp_path):
     flags = {"drafter": "eagle3", "num_steps": 3, "stage2_start_step": 3}
     (_, every), (_, third) = (train(tmp_path / str(n), **flags, unroll_interval=n) for n in (1, 3))
-    assert [len(line["loss_by_depth"]) for line in third] == [1, 1, 3]
+    assert [len(line["loss_by_depth"]) for line in third] == [1, 1, 7]
     assert third[0]["loss"] == pytest.approx(every[0]["loss_by_depth"][0], rel=0.01)
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from fms_fsdp.arithmetic import ceil_div
 from speculator.drafters.layers.shapes import TransformerShape
 from speculator.drafters.layers.transformer import Attention
-from speculator.drafters.layers.whitening import whitening
 
 FITTED_TOKENS = 8192  # of a draft vocabulary; tokenizers number their commoner pieces first
 RIDGE = 1e-2
@@ -41,6 +40,10 @@ def _chosen_heads(attention: Attention) -> list[tuple[int, int]]:
     room = (attention.o_proj.out_features - 1) // attention.head_width - 1
     count = min(max(2, ceil_div(len(key), 3)), len(key), room)
     return [(index, index * len(query) // len(key)) for index in range(count)]
+
+
+def carried_width(attention: Attention) -> int:
+    return len(_chosen_heads(attention)) * attention.head_width
 
 
 def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
@@ -76,37 +79,53 @@ def copy_what_followed(
 
 
 @torch.no_grad()
-def fetch_anchor(attention: Attention, anchors: Tensor, mask: Tensor, context: Tensor, code: Tensor) -> None:
-    """Make some heads find a block's anchor, and write its `code` to the first columns of every slot.
+def fetch_anchor(attention: Attention, anchors: Tensor, mask: Tensor, context: Tensor, code: Tensor) -> int:
+    """Make the first few key heads find a block's anchor, and write its `code` to the first columns of every slot.
 
-    `anchors`, `mask` and `context` are samples of what attention reads, each [samples, width].
+    `anchors`, `mask` and `context` are samples of what attention reads, each [samples, width]. Returns that count.
     """
     width, masks = attention.head_width, mask.expand(len(anchors) // 4 + 1, -1)
-    inputs = torch.cat([anchors, masks, context])
-    is_anchor = inputs.new_ones(len(inputs), 1)
-    is_anchor[len(anchors) :] = -1
-    block = inputs[: -len(context)]
-    asks, answers = regression(block, block.new_ones(len(block), 1)), regression(inputs, is_anchor)
+    asks, answers = _telling(torch.cat([anchors, masks])), _telling(anchors, torch.cat([masks, context]), -1)
     query, key, value, output = _by_head(attention)
-    for index, head in _chosen_heads(attention):
+    output.mul_(0.1)  # the other heads read these values from the context, whose faint directions `code` magnifies
+    chosen = _chosen_heads(attention)[: ceil_div(len(key), 4)]
+    for index, head in chosen:
         # One column carries the match: the one that RoPE turns slowest.
         for weight, row in (query[head], asks), (key[index], answers):
-            weight.mul_(0.3)[width // 2 - 1] = width**0.5 * row[0]
+            weight.mul_(0.3)[width // 2 - 1] = width**0.5 * row
         value[index] = code[index * width : (index + 1) * width]
         output[head] = torch.eye(len(code), device=code.device)[:, index * width : (index + 1) * width]
+    return len(chosen)
 
 
 @torch.no_grad()
-def recall_what_followed(attention: Attention, context: Tensor, final: Tensor) -> None:
-    """Make some heads find context whose first columns match the slot's, and give its `final` state: what
-    the base model expected after the same token then."""
-    width, code = attention.head_width, whitening(context)
-    query, key, value, output = _by_head(attention)
-    for index, head in _chosen_heads(attention):
-        query[head] = key[index] = torch.eye(width, len(code), device=code.device)
-        value[index] = code[(index + 1) * width : (index + 2) * width]
-        carried = context @ value[index].T
-        output[head] = _sized(regression(carried, final - final.mean(dim=0)), carried, 0.4)
+def fetch_latest(attention: Attention, first: int, slots: Tensor, context: Tensor, frequencies: Tensor) -> None:
+    """Make the key heads from `first` on look at the context's last positions, where the base model has said most of
+    what comes next. `slots` and `context` are samples of what attention reads."""
+    width, asks, answers = attention.head_width, _telling(slots), _telling(context, slots)
+    query, key, _, output = _by_head(attention)
+    group, turns = len(query) // len(key), frequencies[: max(width // 8, 1)].to(context.device)
+    key[first:] = 0.3 * key[first:] + width**0.5 * _turned(turns, width, 0).outer(answers)
+    for head in range(first * group, len(query)):
+        query[head] = 0.3 * query[head] + width**0.5 * _turned(turns, width, -1 - head % group // 2).outer(asks)
+        output[head].normal_(std=0.3 * output.shape[1] ** -0.5)
+    for norm in attention.q_norm, attention.k_norm:
+        norm.weight.view(2, -1)[:, : len(turns)] *= 1.4  # type: ignore[operator]
+
+
+def _telling(some: Tensor, others: Tensor | None = None, value: float = 0) -> Tensor:
+    """The row that reads 1 from each of `some`, and `value` from the `others`."""
+    inputs = some if others is None else torch.cat([some, others])
+    targets = inputs.new_full((len(inputs), 1), value)
+    targets[: len(some)] = 1
+    return regression(inputs, targets)[0]
+
+
+def _turned(turns: Tensor, width: int, offset: int) -> Tensor:
+    """A head of length 1 in its fastest columns, as RoPE would turn it in so many positions."""
+    halves = turns.new_zeros(2, width // 2)
+    halves[:, : len(turns)] = torch.stack([(offset * turns).cos(), (offset * turns).sin()])
+    return halves.flatten() / len(turns) ** 0.5
 
 
 @torch.no_grad()
@@ -117,11 +136,8 @@ def fetch_previous(attention: Attention, constant: Tensor, frequencies: Tensor, 
     """
     width = attention.head_width
     turns = frequencies[: max(width // 8, 1)].to(constant.device)
-    query, key = turns.new_zeros(2, 2, width // 2)
-    query[0, : len(turns)] = 1
-    key[:, : len(turns)] = torch.stack([turns.cos(), turns.sin()])
-    size = (40 * width**0.5 / len(turns)) ** 0.5  # a peak of 40, which beats its neighbours by about 4
-    attention.q_proj.weight[:width] = size * query.flatten().outer(constant)
-    attention.k_proj.weight[:width] = size * key.flatten().outer(constant)
+    size = (40 * width**0.5) ** 0.5  # a peak of 40, which beats its neighbours by about 4
+    attention.q_proj.weight[:width] = size * _turned(turns, width, 0).outer(constant)
+    attention.k_proj.weight[:width] = size * _turned(turns, width, 1).outer(constant)
     attention.v_proj.weight[:width] = mark
     attention.o_proj.weight[:, :width] = torch.eye(attention.o_proj.out_features, width, device=mark.device)

@@ -104,6 +104,9 @@ class MTP(Drafter):
         self.embedding, self.head = embedding.detach(), head.detach()
         return self
 
+    def tuning_rate(self) -> float:
+        return self.peak_rate()  # it never has other weights than trained ones
+
     def own_weights(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.state_dict().items() if name not in BORROWED}
 

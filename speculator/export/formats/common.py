@@ -1,5 +1,6 @@
 """What families write and read alike: the base model's name, the draft vocabulary, and what is borrowed."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,16 @@ from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator
 from speculator.export.formats.layers import layer_config
 from speculator.export.serving import method_of
-from speculator.export.source import Source
+from speculator.export.source import Count, Source
 
 Contents = tuple[dict[str, Any], dict[str, Tensor]]  # config.json, and the tensors
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-SPECULATORS_CLASSES = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
+SPECULATORS_CLASSES = {
+    "eagle3": "Eagle3DraftModel",
+    "dflash": "DFlashDraftModel",
+    "dspark": "DSparkDraftModel",
+    "dflash2": "DFlash2DraftModel",
+}
 
 
 def plain_config(speculator: Speculator, architecture: str) -> dict[str, Any]:
@@ -37,7 +43,13 @@ def speculators_contents(speculator: Speculator, settings: dict[str, Any], layer
         "transformer_layer_config": layer_config(speculator) | layers,
         "dtype": "float32",
     }
-    return config | settings | _revision(speculator), drafter.exported_weights() | vocabulary_maps(drafter)
+    return config | settings | base_width(drafter.shape) | _revision(
+        speculator
+    ), drafter.exported_weights() | vocabulary_maps(drafter)
+
+
+def base_width(shape: Any) -> dict[str, int]:
+    return {"target_hidden_size": shape.base_width} if shape.base_width else {}
 
 
 def base_architectures(speculator: Speculator) -> list[str]:
@@ -67,9 +79,9 @@ def whole_head(drafter: Drafter, head: Tensor) -> Tensor:
 
 
 def build_with_aux_layers(source: Source, family: type[Drafter], shape: Any, may_borrow_head: bool) -> Drafter:
-    """An EAGLE-3 or a DFlash. The base model gives the embedding and LM head that the folder leaves out."""
-    source.check_base(hidden_size=shape.width)
-    source.config.expect("target_hidden_size", shape.width)
+    """An EAGLE-3 or a block drafter. The base model gives the embedding and LM head that the folder leaves out."""
+    source.check_base(hidden_size=(width := source.config.read("target_hidden_size", Count, shape.width)))
+    shape = replace(shape, base_width=None if width == shape.width else width)
     count, layers = source.base_config.num_hidden_layers, list(shape.taps)
     if not layers or layers != sorted(set(layers)) or layers[0] < 0 or layers[-1] >= count:
         raise source.damaged(f"reads the inputs of layers {layers}, which must ascend and lie among the base's {count}")

@@ -1,5 +1,6 @@
 """EAGLE-3 for vLLM and for SGLang, whose layer `k` is the output of block `k`, and so our `k+1`."""
 
+import re
 from typing import Any
 
 from fms_fsdp.errors import UserError
@@ -9,10 +10,11 @@ from speculator.drafters.stored import Speculator
 from speculator.engines.sglang import sglang_dtype
 from speculator.export.formats import common
 from speculator.export.formats.layers import layer_config, read_layers
-from speculator.export.source import Few, Fields, Source
+from speculator.export.source import Few, Fields, Positive, Source
 from speculator.settings.drafter import DEPTH
 
-ARCHITECTURES = "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM"
+_BASES = "Llama", "Qwen3", "Qwen2_5vl", "Qwen3vl", "MiniMaxM2", "DeepseekV3", "DeepseekV2"
+ARCHITECTURES = PLAIN, *_, LATENT = "LlamaForCausalLMEagle3", *(f"Eagle3{name}ForCausalLM" for name in _BASES)
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # Written also where false: the loaders' defaults differ.
 NORMS = "fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"
@@ -31,7 +33,8 @@ def for_speculators(speculator: Speculator) -> common.Contents:
 def for_sglang(speculator: Speculator) -> common.Contents:
     drafter, shape = speculator.drafter, speculator.drafter.shape
     config = {
-        **common.plain_config(speculator, ARCHITECTURES[0]),
+        **common.plain_config(speculator, LATENT if shape.latent else PLAIN),
+        **common.base_width(shape),
         "dtype": sglang_dtype(speculator.base_config),
         **layer_config(speculator),
         **_settings(shape),  # vLLM reads these layers, and SGLang those below
@@ -51,7 +54,6 @@ def load(source: Source) -> Drafter:
         layers = config.section("transformer_layer_config")
     else:
         config.expect("use_aux_norm", False)
-        config.expect("tie_word_embeddings", False)
         layers, depth = config, config.read("speculative_tokens", Few, DEPTH)
     for_vllm = config.read(LAYER_IDS, list[int], [])
     for_sglang = [layer + 1 for layer in nested.read(LAYER_IDS, list[int], [])]
@@ -62,7 +64,9 @@ def load(source: Source) -> Drafter:
         )
     settings = config | nested.values
     settings.expect("use_aux_hidden_state", True)
-    layers.expect("num_hidden_layers", 1)
+    source.scale(common.HEAD, layers.read("logit_scale", Positive, 1))
+    for name in [name for name in source.tensors if re.search(r"layers\.[1-9]\d*\.hidden_norm", name)]:
+        del source.tensors[name]  # which only the first layer uses
     shape = Eagle3Shape(
         **read_layers(source, layers),
         **{norm: settings.read(norm, bool, False) for norm in NORMS},

@@ -1,6 +1,7 @@
 """The small Llama as an ordinary transformers model, for assisted generation and engines that take a draft model."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,11 +13,13 @@ from speculator.drafters.llama import Llama, LlamaShape
 from speculator.drafters.stored import Speculator
 from speculator.export.formats.common import HEAD, Contents, plain_config, whole_head
 from speculator.export.formats.layers import layer_config, read_layers
-from speculator.export.source import Few, Source
+from speculator.export.source import Count, Few, Source
 from speculator.settings.drafter import DEPTH
 
 log = logging.getLogger(__name__)
-ARCHITECTURES = LLAMA, QWEN3 = "LlamaForCausalLM", "Qwen3ForCausalLM"
+ARCHITECTURES = LLAMA, QWEN3, *_ = "LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen2ForCausalLM"
+# Models with one tokenizer pad their vocabularies differently, by up to so many rows.
+PADDING = 128
 EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -39,7 +42,14 @@ def add_tokenizer(speculator: Speculator, folder: Path) -> None:
 
 
 def load(source: Source) -> Drafter:
-    shape = LlamaShape(depth=source.config.read("speculative_tokens", Few, DEPTH), **read_layers(source, source.config))
+    config, size = source.config, source.base_config.vocab_size
+    if 0 < abs(config.read("vocab_size", Count) - size) <= PADDING:
+        config |= {"vocab_size": size}
+        for name in {EMBEDDING, HEAD} & source.tensors.keys():
+            rows = source.tensors[name][:size]
+            source.tensors[name] = torch.cat([rows, rows.float().mean(dim=0).to(rows).expand(size - len(rows), -1)])
+        source = replace(source, config=config)
+    shape = LlamaShape(depth=config.read("speculative_tokens", Few, DEPTH), **read_layers(source, config))
     if shape.sliding_layers:
         raise source.damaged("has sliding-window layers, which a llama drafter cannot have")
     if source.config.read("tie_word_embeddings", bool, False) and EMBEDDING in source.tensors:

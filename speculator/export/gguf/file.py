@@ -1,11 +1,21 @@
 """A Llama-like model as llama.cpp's GGUF file, from transformers' config and tensor names, and back."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from gguf import GGML_QUANT_SIZES, MODEL_ARCH, GGMLQuantizationType, GGUFReader, GGUFWriter, get_tensor_name_map, quants
+from gguf import (
+    GGML_QUANT_SIZES,
+    MODEL_ARCH,
+    GGMLQuantizationType,
+    GGUFReader,
+    GGUFWriter,
+    TensorNameMap,
+    get_tensor_name_map,
+    quants,
+)
 from torch import Tensor
 
 from fms_fsdp.errors import UserError
@@ -22,9 +32,17 @@ OTHER_MODULES = {
     "markov_head.markov_w2": "markov_w2",
     "confidence_head.proj": "conf_proj",
 }
+# And for DFlash2's tensors, as patterns.
+OTHER_TENSORS = {
+    r"layers\.(\d+)\.attention_conv\.base_kernel": r"blk.\1.attn_conv_base",
+    r"layers\.(\d+)\.mlp_conv\.base_kernel": r"blk.\1.ffn_conv_base",
+    r"layers\.(\d+)\.attention_conv\.kernel_projection\.weight": r"blk.\1.attn_conv_proj.weight",
+    r"layers\.(\d+)\.mlp_conv\.kernel_projection\.weight": r"blk.\1.ffn_conv_proj.weight",
+    r"candidate_selector\.([a-z]+)_.*": r"selector_\1.weight",
+}
 # In these llama.cpp rotates neighbouring columns of a head, where transformers rotates its two halves.
 ROTATE_NEIGHBOURS = "llama", "eagle3"
-ROTATED = "q_proj.weight", "k_proj.weight"
+ROTATED = "q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias"
 SOURCE_NAMES, OFFSETS = "speculator.tensor_names", "d2t"
 
 
@@ -58,13 +76,21 @@ def finish_file(writer: GGUFWriter, config: dict[str, Any], tensors: dict[str, T
         kind = GGMLQuantizationType[precision if _fits(tensor.shape, precision) else "F32"]
         # The writer holds every tensor, so those of a base model in float16 must not be copied.
         values = tensor.detach().to("cpu", torch.float16 if kind.name == "F16" else torch.float32).contiguous()
-        module, _, part = name.removeprefix("model.").rpartition(".")
-        module = OTHER_MODULES.get(module) or modules[f"model.{module}"]
-        writer.add_tensor(f"{module}.{part}", quants.quantize(values.numpy(), kind), raw_dtype=kind)
+        writer.add_tensor(
+            _their_name(name.removeprefix("model."), modules), quants.quantize(values.numpy(), kind), raw_dtype=kind
+        )
     if rope["rope_type"] != "default":  # by how much the scaling slows each frequency
         plain, scaled = (rope_frequencies(width, rope["rope_theta"], scaling)[0] for scaling in (None, rope))
         writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
     _close(writer)
+
+
+def _their_name(name: str, modules: TensorNameMap) -> str:
+    for pattern, theirs in OTHER_TENSORS.items():
+        if match := re.fullmatch(pattern, name):
+            return match.expand(theirs)
+    module, _, part = name.rpartition(".")
+    return f"{OTHER_MODULES.get(module) or modules[f'model.{module}']}.{part}"
 
 
 def bits_per_weight(reader: GGUFReader) -> float:

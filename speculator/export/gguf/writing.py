@@ -17,7 +17,7 @@ from fms_fsdp.base.loading.quantized import quantization_of
 from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.folders import check_replaceable, recorded_checksums, replacing_folder, write_json
 from fms_fsdp.mesh import World
-from speculator.drafters import family_of
+from speculator.drafters import BLOCK_DRAFTERS, family_of
 from speculator.drafters.stored import Speculator
 from speculator.export.card import write_card
 from speculator.export.formats import dflash, eagle3, llama
@@ -30,7 +30,11 @@ log = logging.getLogger(__name__)
 # A draft need not be exact, and a drafter's step takes the time to read its weights.
 PRECISION = "Q8_0"
 # config.json is that of these formats, which is how the export is read back.
-CONTENTS = {"eagle3": eagle3.for_speculators, "dflash": dflash.for_speculators, "llama": llama.for_transformers}
+CONTENTS = {
+    "eagle3": eagle3.for_speculators,
+    **dict.fromkeys(BLOCK_DRAFTERS, dflash.for_speculators),
+    "llama": llama.for_transformers,
+}
 SAMPLE_PROMPT, SAMPLE_ROWS, SAMPLE_TOKENS = "Explain something that few people know.", 8, 48
 # The base models that we convert, each with the kinds of RoPE that it may have. Others need llama.cpp's converter.
 BASE_ARCHITECTURES = {"llama": ("default", "llama3"), "qwen2": ("default",), "qwen3": ("default",)}
@@ -55,6 +59,7 @@ def write_drafter(speculator: Speculator, path: Path) -> dict[str, Any]:
     config, tensors = CONTENTS[family](speculator)
     layers = config.get("transformer_layer_config", config)
     tensors.pop("t2d", None)
+    family = "dflash" if family in BLOCK_DRAFTERS else family  # they share one architecture there
     writer = new_file(path, layers["model_type"] if family == "llama" else family, layers)
     if base.gguf_file:
         copy_tokenizer(writer, base.folder() / base.gguf_file)
@@ -113,11 +118,13 @@ def _add_settings(writer: GGUFWriter, family: str, shape: Any) -> None:
     if family != "llama":
         writer.add_array(f"{family}.target_layers", list(shape.taps))
     if family == "eagle3":
-        writer.add_uint32("eagle3.target_hidden_size", shape.width)
+        writer.add_uint32("eagle3.target_hidden_size", shape.tap_width)
         writer.add_bool("eagle3.norm_before_fc", shape.norm_before_fc)
         writer.add_bool("eagle3.norm_before_residual", shape.norm_before_residual)
     if family == "dflash":
         writer.add_uint32("dflash.block_size", shape.block)
+        for key, size in dflash.dflash2_settings(shape).items():
+            writer.add_uint32(f"dflash.{key}", size)
         writer.add_mask_token_id(shape.mask_token)
         writer.add_bool("dflash.sample_from_anchor", shape.sample_from_anchor)
         writer.add_bool("dflash.has_confidence_head", shape.confidence_head)

@@ -3,6 +3,7 @@
 Batches are sized by the same functions that size them in the run.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -316,12 +317,13 @@ class Estimate:
 
     def _drafter_pass(self, tokens: int, targets: int) -> float:
         config, drafter = self.config, self.drafter
-        anchors = targets * drafter.anchor_share
+        shares = drafter.anchor_shares(drafter.trained_depths)
+        anchors = targets * shares[0]
         per_position, per_anchor = self._kept
         # Norms stay in float32 whatever the precision, and they keep about half.
         kept = (tokens * per_position + anchors * per_anchor) * (4 + self.compute_dtype.itemsize) / 8
         vocabulary = self.model.vocab_size if config.loss in WHOLE_TEACHER else drafter.shape.draft_vocab_size
-        logits = min(chunk_rows(self.device, vocabulary), anchors * drafter.shape.depth) * vocabulary
+        logits = min(chunk_rows(self.device, vocabulary), targets * sum(shares)) * vocabulary
         # Gradients, and whole copies of the weights and their gradients in the precision of the pass.
         copied = self.world.size > 1 or self.compute_dtype != torch.float32
         weights = self.trained * (4 / self.shards + copied * 2 * self.compute_dtype.itemsize)
@@ -330,7 +332,7 @@ class Estimate:
 
 def _kept_for_backward(drafter: Drafter, base_width: int) -> tuple[float, float]:
     """The float32 bytes that autograd keeps for each position and each anchor, counted on the meta device."""
-    unit, depth = 16, 1 if drafter.same_at_every_depth else drafter.shape.depth
+    unit, depth, shares = 16, drafter.trained_depths, drafter.anchor_shares(drafter.trained_depths)
 
     def count(length: int, anchors: int) -> int:
         kept: list[Tensor] = []
@@ -338,10 +340,12 @@ def _kept_for_backward(drafter: Drafter, base_width: int) -> tuple[float, float]
         with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: kept[0]):
             positions = torch.zeros(1, anchors, dtype=torch.long)
             states = {layer: torch.zeros(1, length, base_width) for layer in (FINAL, *drafter.aux_layers)}
-            chosen = Anchors(positions, positions[..., None].expand(-1, -1, depth))
+            counts = tuple(math.ceil(anchors * share / shares[0]) for share in shares)
+            chosen = Anchors(positions, positions[..., None].expand(-1, -1, depth), counts)
             outputs = drafter.unroll(Trace(text, text, text.bool(), states), chosen)
         storages: set[Any] = {tensor.untyped_storage() for tensor in kept}
-        return sum(storage.nbytes() for storage in storages) + 3 * outputs.nbytes  # with the loss's copy and gradient
+        in_the_loss = 2 * sum(counts) * outputs[0, 0, 0].nbytes  # a copy of those that count, and its gradient
+        return sum(storage.nbytes() for storage in storages) + outputs.nbytes + in_the_loss
 
     few, longer, fuller = count(unit, unit), count(2 * unit, unit), count(2 * unit, 2 * unit)  # all hold the weights
     return (longer - few) / unit, (fuller - longer) / unit

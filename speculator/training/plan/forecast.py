@@ -98,8 +98,8 @@ class Forecast:
     def step(self, targets: float) -> float:
         config, drafter = self.estimate.config, self.drafter
         is_sampled = config.sampled_softmax and is_worth_sampling(drafter.shape.draft_vocab_size)
-        later = 0 if drafter.same_at_every_depth else (drafter.shape.depth - 1) / config.unroll_interval
-        drafts = targets * drafter.anchor_share * (1 + later)
+        first, *later = drafter.anchor_shares(drafter.trained_depths)
+        drafts = targets * (first + sum(later) / config.unroll_interval)
         by_muon = muon_parameters(drafter) if config.optimizer == "muon" else ()
         matrices = (weight for name, weight in drafter.named_parameters() if name in by_muon)
         muon = sum(weight.numel() * flops_per_weight(weight, muon_rows(config)) for weight in matrices)

@@ -6,6 +6,7 @@ from typing import Any
 from fms_fsdp.backends import backend_of
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
+from speculator.drafters import BLOCK_DRAFTERS
 from speculator.settings.drafter import DrafterSettings
 from speculator.settings.train import MINUTES, TrainConfig
 from speculator.training.corpus.prompts import REASONING_FACTOR
@@ -25,7 +26,7 @@ SMALL_STEPS = {
     "stage2_prompt_length": 16,
     "stage2_seq_length": 32,
 }
-# In minutes on a CPU, a new EAGLE-3 gains more from further steps than from its size or its later draft positions. Rows
+# In minutes on a CPU, a new drafter gains more from further steps than from its size or its later draft positions. Rows
 # of the user's data stay long, since each reads its shared prompts again.
 FEW_UNITS, UNROLL_INTERVAL, SHORT_ROW = 1024, 3, 512
 LARGE_STEPS = {
@@ -60,7 +61,7 @@ def with_defaults(config: TrainConfig, world: World, reasons: bool = False) -> T
     is_compute_bound = backend_of(world.device).is_compute_bound
     if (
         is_compute_bound
-        and config.family == "eagle3"
+        and config.family in ("eagle3", *BLOCK_DRAFTERS)
         and config.recipe == "tuned"
         and not (config.init_from or config.ckpt_load_path)
     ):
