@@ -11,7 +11,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import DTYPES, World
 from fms_fsdp.optim.muon import Muon, muon_parameters
 from fms_fsdp.optim.options import ReplicaOptions
-from fms_fsdp.optim.weights import laid_like, whole
+from fms_fsdp.optim.weights import laid_like, local, whole
 
 MODEL, OPTIMIZER, SCALER = "model.", "optimizer.", "scaler."
 WEIGHT_DECAY = 0.1
@@ -59,6 +59,7 @@ class Replica:
                 sharded.set_modules_to_backward_prefetch([sharded])  # any list replaces the default, the next block
 
     def __call__(self, *inputs: Any) -> Any:
+        torch.clear_autocast_cache()  # inside a caller's own autocast, it would keep the weights of an earlier step
         with torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return self.module(*inputs)
 
@@ -85,6 +86,18 @@ class Replica:
     def weights(self) -> dict[str, Tensor]:
         """Whole tensors, which may be the live ones. All ranks call this together."""
         return {name: whole(tensor) for name, tensor in self.module.state_dict().items()}
+
+    def own_part(self, weights: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """A copy on the host of this rank's shard of each parameter, or of the tensor in `weights` with its name."""
+        live, names = self.module.state_dict(), dict(self.module.named_parameters())
+        laid = ((name, laid_like(live[name], weights[name]) if weights else live[name]) for name in names)
+        return {name: local(tensor).to("cpu", torch.float32, copy=True) for name, tensor in laid}
+
+    def blend(self, start: dict[str, Tensor], end: dict[str, Tensor], share: float) -> None:
+        """Set the parameters this share of the way between two of those copies."""
+        live = self.module.state_dict()
+        for name in start:
+            local(live[name]).copy_(start[name].lerp(end[name], share))
 
     def state(self) -> dict[str, Tensor]:
         """The weights, and all else that a resume needs."""

@@ -17,6 +17,10 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if spread else tensor.to_local()  # a gather would copy even what is whole already
 
 
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def laid_like(like: Tensor, tensor: Tensor) -> Tensor:
     tensor = tensor.to(like.device, copy=True)
     if isinstance(like, DTensor):

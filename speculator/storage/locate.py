@@ -13,9 +13,10 @@ from fms_fsdp.base.loading.pretrained import explaining, load_config
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.checkpoint.format import Checkpoint, newest_first, read_checkpoint, read_newest, step_of
 from fms_fsdp.errors import UserError
+from fms_fsdp.folders import recorded_checksums
 from fms_fsdp.optim.replica import MODEL, within
 from speculator.drafters.mlp import MLP
-from speculator.drafters.model_card import trained_chat
+from speculator.drafters.model_card import CARD, earlier_starts, start_entry, trained_chat
 from speculator.drafters.mtp.checkpoint import find_head
 from speculator.drafters.mtp.head import MTP, stored_head
 from speculator.drafters.stored import Speculator, is_speculator, read_speculator, restore_speculator
@@ -49,9 +50,8 @@ def local_folder(name: str, revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
         with explaining(name):
-            path = Path(
-                snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors", GGUF_FILE])
-            )
+            wanted = ["*.json", "*.safetensors", GGUF_FILE, CARD]
+            path = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
     if not path.is_dir():
         raise UserError(f"There is no folder {path}. Give a run folder, a checkpoint or a speculator folder.")
     return path
@@ -99,8 +99,16 @@ def find_speculator(name: str, base: BaseDescription) -> Speculator:
         return ours
     if head := find_head(str(local_folder(name))):
         return shipped_speculator(head.model, base)
-    drafter = load_exported(local_folder(name), lambda: (base.embedding.cpu(), base.head.weight.cpu()), base.config)
-    return Speculator(drafter.eval(), base.name, base.config, chat=trained_chat(local_folder(name)))
+    folder = local_folder(name)
+    drafter = load_exported(folder, lambda: (base.embedding.cpu(), base.head.weight.cpu()), base.config)
+    starts = earlier_starts(folder / CARD) + ([] if recorded_checksums(folder) else [start_entry(name, folder / CARD)])
+    return Speculator(drafter.eval(), base.name, base.config, chat=trained_chat(folder), starts=starts)
+
+
+def lineage(speculator: Speculator, name: str) -> list[dict[str, Any]]:
+    """The starts of one that is trained from this speculator, which `name` led to."""
+    own = start_entry(name, local_folder(name) / CARD)
+    return speculator.starts + [own] * (speculator.starts[-1:] != [own])
 
 
 def find_mlp(name: str, revision: str | None, base_config: Any) -> MLP:

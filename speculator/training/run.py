@@ -32,6 +32,7 @@ from speculator.training.start import Start, choose_start
 from speculator.training.traces.runner import Runner
 from speculator.training.traces.training_data import TrainingData, users_corpus
 from speculator.training.trainer import Trainer
+from speculator.training.yardstick import Yardstick
 
 log = logging.getLogger(__name__)
 CHECKPOINTS, REPORTS = 10, 50
@@ -57,23 +58,27 @@ def train_speculator(base: BaseDescription, runner: Runner, plan: Plan, estimate
         return written
 
     checkpoints = Checkpoints(folder.checkpoints, plan.run_id, plan.config.keep_checkpoints, world)
+    begun = replace(start, existing=written.drafter) if written else start
     start, position, state = _where_to_go_on(start, checkpoints.newest(), written, plan)
     del written
     forecast = Forecast(estimate, start.blank(), world.from_leader(Rates.of(world.device, estimate.compute_dtype)))
     data = TrainingData(base, runner, plan, forecast, position)
     has_steps_left = plan.config.num_steps is None or position.step < plan.config.num_steps
-    held_out = data.held_out() if data.corpus and has_steps_left else []
+    origin = begun.trained_weights(base)
+    held_out = data.held_out() if data.corpus and (has_steps_left or origin) else []
     drafter = _built(start, base, data, position)
 
-    config = plan.resolve(
-        learning_rate=drafter.peak_rate(), n_speculator_heads=start.shape.depth, speculator_width=start.shape.width
-    )
+    rate = drafter.tuning_rate() if plan.config.init_from else drafter.peak_rate()
+    config = plan.resolve(learning_rate=rate, n_speculator_heads=start.shape.depth, speculator_width=start.shape.width)
     counts = data.corpus.token_counts() if data.corpus and config.sampled_softmax else None
     config = _schedule(plan, start, data, held_out, position)
     trainer = Trainer(drafter, base.head, config, world, counts)
     if state:
         trainer.replica.load(state)
-    del state
+    yardstick = origin and Yardstick(origin, trainer, base.head.weight, held_out)
+    del state, origin, begun
+    if yardstick and position.step == plan.start.step:
+        yardstick.announce()
     log.info(
         "Training the %s drafter, of %.1f million parameters, up to %sstep %d, in stage 1 up to step %d.",
         start.family,
@@ -82,7 +87,7 @@ def train_speculator(base: BaseDescription, runner: Runner, plan: Plan, estimate
         config.num_steps,
         min(config.stage2_start_step, config.num_steps),
     )
-    speculator = Speculator.trained_on(base, drafter, config.tokenizer_path)
+    speculator = replace(Speculator.trained_on(base, drafter, config.tokenizer_path), starts=start.starts)
     loop = Loop(trainer, data, plan, held_out, checkpoints, {"speculator": speculator.describe()})
     if world.leader:
         folder.failed.unlink(missing_ok=True)
@@ -90,6 +95,8 @@ def train_speculator(base: BaseDescription, runner: Runner, plan: Plan, estimate
         loop.run(position)
     if plan.is_timed and position != trained:
         _give_account(plan, data, position)
+    if yardstick:
+        yardstick.keep_best()
 
     unsharded = start.blank()
     unsharded.load_state_dict(within("drafter.", trainer.replica.weights()), assign=True)
@@ -107,7 +114,7 @@ def _built(start: Start, base: BaseDescription, data: TrainingData, position: Po
     """A new drafter is fitted to the first rows of the first round."""
     plan, is_first = data.plan, position.step == data.plan.start.step
     source = replace(data.stage1(position), place=int) if is_first else data.stage2
-    if source.runner and start.existing is None:
+    if source.runner and (start.existing is None or start.cuts_layers):
         source.runner.start()
     with plan.clock.running(not plan.record.paces):
         return start.build(base, data.corpus, source, plan.config, plan.world)
@@ -172,7 +179,7 @@ def _where_to_go_on(
                 raise UserError(f"The run in {folder.path} has reached step {position.step}. Raise --num_steps.")
             log.info("Resuming from %s.", checkpoint.path)
             return start.resumed_from(checkpoint), position, checkpoint.tensors
-        if position.step == plan.start.step:
+        if position.step == plan.start.step and not (written and trained == plan.start):
             written, trained = speculator_in(checkpoint), plan.start
     # An extension takes only the weights, so that it is the same with the checkpoints or without them.
     if written and trained:

@@ -17,19 +17,22 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from fms_fsdp.optim.weights import broadcast_weights
 from speculator.drafters import FAMILIES, family_of
+from speculator.drafters.dflash import dflash_layers
 from speculator.drafters.draft_vocabulary import commonest_tokens, weights_for_vocabulary
 from speculator.drafters.eagle3 import eagle3_layers
 from speculator.drafters.interface import Drafter
+from speculator.drafters.llama import Llama
 from speculator.drafters.stored import Speculator
 from speculator.settings.drafter import DrafterSettings
 from speculator.settings.train import TrainConfig
-from speculator.storage.locate import check_fit, find_checkpoint, find_speculator, speculator_in
+from speculator.storage.locate import check_fit, find_checkpoint, find_speculator, lineage, speculator_in
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
 from speculator.training.traces.runner import Runner
 from speculator.training.traces.sources import SAMPLES_PER_DIMENSION, TraceSource, sample_of
 
 log = logging.getLogger(__name__)
+CUTTING_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,25 @@ class Start:
     existing: Drafter | None = None
     new_vocabulary: bool = False  # for the existing drafter, chosen for this run's data
     row: int = 0
+    starts: list[dict[str, Any]] = field(default_factory=list)  # for the card
+
+    @property
+    def cuts_layers(self) -> bool:
+        return isinstance(self.existing, Llama) and self.existing.shape.layers != self.shape.layers
+
+    def trained_weights(self, base: BaseDescription) -> Drafter | None:
+        """What it begins with, if that is trained already and has all its layers."""
+        return None if self.cuts_layers else self.existing or FAMILIES[self.family].pretrained(base, self.shape)
 
     def resumed_from(self, checkpoint: Checkpoint) -> "Start":
         """A resume has all its weights already, so nothing is initialised."""
         return replace(self, existing=speculator_in(checkpoint).drafter, new_vocabulary=False)
 
     def for_layers_of(self, runner: Runner, base: BaseDescription) -> "Start":
-        """A new EAGLE-3 reads the paper's layers, if those are what a server extracts."""
-        if self.family != "eagle3" or self.existing or runner.gives(self.aux_layers):
+        """A new drafter reads the layers that published ones do, if those are what a server extracts."""
+        if not hasattr(self.shape, "taps") or self.existing or runner.gives(self.aux_layers):
             return self
-        usual = eagle3_layers(base.config.num_hidden_layers)
+        usual = (eagle3_layers if self.family == "eagle3" else dflash_layers)(base.config.num_hidden_layers)
         return replace(self, shape=replace(self.shape, taps=usual)) if runner.gives(usual) else self
 
     @property
@@ -71,8 +83,9 @@ class Start:
             drafter = self._initialized(base, corpus) if world.leader else self.blank()
             if world.leader:
                 drafter.prime(sample)
-        elif self.new_vocabulary:
-            drafter = self._with_new_vocabulary(self.existing, base, corpus) if world.leader else self.blank()
+        elif self.new_vocabulary or self.cuts_layers:
+            text = sample_of(source, CUTTING_TOKENS, config, world).tokens[0] if self.cuts_layers else None
+            drafter = self._adapted(self.existing, base, corpus, text) if world.leader else self.blank()
         else:
             return self._holding(self.existing.state_dict())
         if world.size > 1:
@@ -105,12 +118,15 @@ class Start:
         drafter.initialize(base.embedding, head if len(drafter.vocabulary) == len(head) else head[drafter.vocabulary])
         return drafter
 
-    def _with_new_vocabulary(self, existing: Drafter, base: BaseDescription, corpus: Corpus | None) -> Drafter:
+    def _adapted(self, existing: Any, base: BaseDescription, corpus: Corpus | None, text: Tensor | None) -> Drafter:
+        """With a vocabulary for this data, and with the layers that matter most on any `text`."""
         vocabulary = self._vocabulary(corpus, existing.vocabulary)
         known, kept = len(existing.vocabulary), int(torch.isin(vocabulary, existing.vocabulary.cpu()).sum())
         if not kept == known == len(vocabulary):
             log.info("The draft vocabulary keeps %d of %d tokens, and gains %d.", kept, known, len(vocabulary) - kept)
         existing, vocabulary = existing.to(base.device), vocabulary.to(base.device)
+        if text is not None:
+            existing = existing.cut_to(self.shape.layers, text[:CUTTING_TOKENS].to(base.device))
         return self._holding(weights_for_vocabulary(existing, vocabulary, base.head.weight))
 
     def _vocabulary(self, corpus: Corpus | None, known: Tensor | None = None) -> Tensor:
@@ -137,9 +153,13 @@ def choose_start(
         check_fit(speculator, base)
         drafter = speculator.drafter
         family, shape = family_of(drafter), inherited_shape(drafter, given, trained)
+        if trained and "drafter" in trained and isinstance(drafter, FAMILIES[trained["drafter"]]):
+            family = trained["drafter"]  # a run keeps its name for a family that has since got one of its own
         resized = shape.draft_vocab_size != drafter.shape.draft_vocab_size
-        start = Start(family, shape, shape.settings(), drafter, bool(config.init_from) or resized, row)
-        if trained is None and given.draft_vocab_size is None and drafter.reduces_vocabulary:
+        starts = lineage(speculator, str(config.init_from or config.ckpt_load_path))
+        start = Start(family, shape, shape.settings(), drafter, bool(config.init_from) or resized, row, starts)
+        # Engines run a small model's whole head, so a smaller vocabulary would only lose its rare tokens.
+        if trained is None and given.draft_vocab_size is None and drafter.reduces_vocabulary and drafter.aux_layers:
             _advise_on_vocabulary(shape, config)
     if trained is None:  # a resume compares the flags with the run's own
         origin = (config.init_from or config.ckpt_load_path) if speculator else None

@@ -163,7 +163,7 @@ OTHER_VALUES = {
 @pytest.mark.parametrize("existing", [False, True])
 def test_every_drafter_flag_changes_the_shape_or_says_why_not(tmp_path, caplog, family, existing):
     assert {field.name for field in fields(DrafterSettings)} == {"engine", "drafter", "init_from", *OTHER_VALUES}
-    origin = {"init_from": saved(tmp_path, family)} if existing else {"drafter": family}
+    origin = {"init_from": saved(tmp_path, family, confidence_head=False)} if existing else {"drafter": family}
     plain, obeyed = start_with(**origin).shape, set()
     for name, value in OTHER_VALUES.items():
         try:
@@ -176,7 +176,7 @@ def test_every_drafter_flag_changes_the_shape_or_says_why_not(tmp_path, caplog, 
         else:
             assert start.shape != plain and start.shape.settings()[name] == value, name
             obeyed.add(name)
-    assert obeyed >= {"n_speculator_heads", "draft_vocab_size"}
+    assert "n_speculator_heads" in obeyed and ("draft_vocab_size" in obeyed) == FAMILIES[family].reduces_vocabulary
 
 
 def test_a_flag_that_the_weights_rule_out_is_named(tmp_path):
@@ -190,6 +190,13 @@ def test_a_run_whose_recorded_flags_were_never_obeyed_still_resumes(tmp_path):
     flags = {"init_from": saved(tmp_path, "eagle3"), "speculator_width": 4096, "draft_vocab_size": 0}
     start = start_with({"depth": 3, "draft_vocab_size": 100}, **flags)
     assert start.shape == start.existing.shape
+
+
+def test_a_run_of_a_dflash_keeps_the_shape_that_its_release_chose():
+    sizes = {"depth": 3, "taps": [1, 2, 3], "rope_theta": 1e6, "sliding_window": None, "sliding_layers": []}
+    shape = start_with(sizes | {"causal_layers": []}, drafter="dflash", previous_token_rank=4).shape
+    assert (shape.depth, shape.taps, shape.rope_theta, shape.window(0)) == (3, (1, 2, 3), 1e6, None)
+    assert not shape.rescaled and not shape.causal_layers
 
 
 def test_a_start_from_the_whole_vocabulary_says_what_is_faster(finished_run, train, tmp_path, capsys, monkeypatch):

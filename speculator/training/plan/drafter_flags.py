@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import MISSING, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from fms_fsdp.errors import UserError
 from speculator.drafters import FAMILIES, FROM_SCRATCH
 from speculator.drafters.draft_vocabulary import weight_sizes
 from speculator.drafters.interface import Drafter
+from speculator.drafters.llama import Llama
 from speculator.engines.support import check_family, check_servable, families_served
 from speculator.export.formats.mtp import check_mergeable
 from speculator.settings.drafter import DrafterSettings
@@ -22,6 +23,12 @@ from speculator.settings.train import TrainConfig
 
 Config = TypeVar("Config", bound=TrainConfig)
 log = logging.getLogger(__name__)
+DECIDED_BY = {
+    "speculator_attention_heads": ["heads", "head_width"],
+    "speculator_width": ["width"],
+    "n_speculator_heads": ["depth"],
+    "sliding_window": ["sliding_window", "sliding_layers"],
+}
 
 
 def new_shape(model_config: Any, config: DrafterSettings) -> Any:
@@ -40,19 +47,23 @@ def every_family_layers(model_config: Any) -> set[int]:
 
 def as_begun(shape: Any, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
     """A run keeps what no flag decides, since another release may choose otherwise."""
-    names = ["taps", "rope_theta", "inner_width", "key_heads"]
-    names += [] if given.speculator_attention_heads else ["heads", "head_width"]
-    names += [] if given.speculator_width else ["width"]
-    kept = {name: trained[name] for name in names if trained and name in trained and hasattr(shape, name)}
+    names = ["taps", "rope_theta", "inner_width", "key_heads", "causal_layers", "rescaled"]
+    names += [name for flag, decided in DECIDED_BY.items() if getattr(given, flag) is None for name in decided]
+    # A field that the run does not know has the value that was always meant then.
+    own = {field.name: field.default for field in fields(shape) if field.default is not MISSING} | (trained or {})
+    kept = {name: own[name] for name in names if trained and name in own and hasattr(shape, name)}
     return replace(shape, **{name: tuple(x) if isinstance(x, list) else x for name, x in kept.items()})
 
 
 def inherited_shape(drafter: Drafter, given: DrafterSettings, trained: dict[str, Any] | None) -> Any:
-    """The drafter's shape, with the changes that its weights allow: another vocabulary, and often another depth."""
+    """The drafter's shape, with the changes that its weights allow: another vocabulary, often another depth, and
+    fewer layers of a small model."""
     family, shape, trained = type(drafter), drafter.shape, trained or {}
     deeper = replace(shape, depth=trained.get("depth", given.n_speculator_heads or shape.depth))
     if weight_sizes(family, deeper) == weight_sizes(family, shape):
         shape = deeper
+    if isinstance(drafter, Llama):
+        shape = replace(shape, layers=min(trained.get("layers", given.speculator_layers or shape.layers), shape.layers))
     size = _flags(given, shape.vocab_size).get("draft_vocab_size", shape.draft_vocab_size)
     size = trained.get("draft_vocab_size", size)
     return replace(shape, draft_vocab_size=size) if family.reduces_vocabulary else shape
@@ -89,8 +100,8 @@ def _flags(given: DrafterSettings, vocab_size: int) -> dict[str, Any]:
     return flags
 
 
-def for_engine(config: Config) -> Config:
-    """With the best family that the engine serves for this model and these flags. Needs no weights."""
+def for_engine(config: Config, quiet: bool = False) -> Config:
+    """With the first family that the engine serves for this model and these flags. Needs no weights."""
     if not config.engine or config.init_from:  # which is checked once it has been read
         return config
     model_config = load_config(config.base_name(), config.trust_remote_code)
@@ -104,8 +115,7 @@ def for_engine(config: Config) -> Config:
             if family != "mtp":  # which most models lack
                 refusals.append(error)
         else:
-            log.info("For %s, the drafter is %s.", config.engine, family)
-            for refusal in refusals:
+            for refusal in refusals[: not quiet]:
                 log.info("Another family was passed over: %s", refusal)
             return fitted
     raise refusals[0]
