@@ -4,6 +4,7 @@ import logging
 from dataclasses import fields, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from fms_fsdp.data.prompts import read_prompts
 from fms_fsdp.errors import UserError
@@ -13,8 +14,13 @@ from speculator.engines import SERVERS
 from speculator.evaluation.measure import BUILT_IN_PROMPTS
 from speculator.evaluation.stored_figures import Forecast
 from speculator.settings.commands import TuneConfig
+from speculator.settings.drafter import LONG_DEPTH
 from speculator.settings.model import ChatSettings, EngineSettings
 from speculator.settings.train import TrainConfig
+from speculator.training.plan.choice import Config, Option, options_for
+from speculator.training.plan.drafter_flags import for_engine
+from speculator.training.plan.estimate import Estimate
+from speculator.training.plan.forecast import Rates
 from speculator.training.plan.recipes import with_defaults
 from speculator.training.start import choose_start
 from speculator.tuning.candidates import OWN_HEAD, candidate_of
@@ -25,6 +31,8 @@ from speculator.tuning.tuner import rounds_of
 from speculator.tuning.work_folder import downloaded
 
 log = logging.getLogger(__name__)
+# An option is timed in the engine if its speed-up is thought to be this share of the best one's.
+CONTENDING = 0.85
 
 
 def tuning_of(config: TrainConfig) -> TuneConfig | None:
@@ -57,7 +65,41 @@ def tuning_of(config: TrainConfig) -> TuneConfig | None:
     return tuning
 
 
-def forecast_for(config: TrainConfig, tuning: TuneConfig, world: World, place: Path | None = None) -> Forecast | None:
+def choose(
+    given: Config, tuning: TuneConfig | None, estimate: Estimate, rates: Rates, place: Path | None = None
+) -> tuple[Config, Forecast | None]:
+    """The settings with the drafter that should make the engine fastest, and its forecast if the engine is at hand."""
+    world, options = estimate.world, options_for(given, estimate, rates)
+    if not options:
+        usual = for_engine(given, quiet=True)
+        return usual, forecast_for(usual, tuning, world, place) if tuning else None
+    rated: list[tuple[tuple[float, int], Option, Forecast | None]] = []
+    enough = CONTENDING * max(1, *(option.best()[0] for option in options))
+    for option in options:
+        if tuning and (option is options[0] or option.best()[0] >= enough):
+            config = replace(option.config, n_speculator_heads=given.n_speculator_heads or LONG_DEPTH)
+            # Only the usual family must run: an engine may be too old for another.
+            if result := forecast_for(config, tuning, world, place, is_needed=option is options[0]):
+                rated.append((option.best(result.step_cost), option, result))
+    rated = rated or [(option.best(), option, None) for option in options]
+    # Where none pays, the least harmful is no reason to leave the first.
+    (_, depth), option, result = max(rated, key=lambda entry: max(entry[0][0], 1))
+    chosen: Any = replace(option.config, n_speculator_heads=given.n_speculator_heads or depth)
+    layers = f" of {chosen.speculator_layers} layers" if chosen.speculator_layers else ""
+    log.info(
+        "For %s the drafter is %s%s, with %d drafts. That suits this budget and %s.",
+        chosen.engine,
+        chosen.family,
+        layers,
+        chosen.n_speculator_heads,
+        "what a step was measured to cost" if result else "what a step usually costs",
+    )
+    return chosen, result
+
+
+def forecast_for(
+    config: TrainConfig, tuning: TuneConfig, world: World, place: Path | None = None, is_needed: bool = True
+) -> Forecast | None:
     """Its files are temporary, in `place`. An engine that fails is an error only if a flag asked for it."""
     log.info("Timing an untrained drafter in %s, for a forecast.", SERVERS[tuning.engine].title)
     with TemporaryDirectory(prefix=".forecast.", suffix=".partial", dir=place) as temporary:
@@ -74,7 +116,7 @@ def forecast_for(config: TrainConfig, tuning: TuneConfig, world: World, place: P
         try:
             return forecast(setup.deployment(), replace(draft, tokens=start.shape.depth), rounds)
         except EngineFailure as failure:
-            if config.asks_for_engine:
+            if config.asks_for_engine and is_needed:
                 raise UserError(f"{failure.cause} Check --engine_command and --served_model.") from None
-            log.warning("There is no forecast. %s", failure.cause)
+            log.warning("There is no forecast for %s. %s", start.family, failure.cause)
             return None

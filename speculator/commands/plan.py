@@ -7,7 +7,7 @@ from fms_fsdp.backends.devices import host_memory, usable_memory
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
-from speculator.commands.in_engine import forecast_for, tuning_of
+from speculator.commands.in_engine import choose, tuning_of
 from speculator.commands.opening import check_base, open_tokenizer
 from speculator.evaluation.engine_sections import forecast_section
 from speculator.settings.commands import PlanConfig
@@ -25,9 +25,12 @@ GPUS_PER_NODE, GPU_BYTES, HOST_BYTES, DISK_BYTES = 8, 80e9, 128e9, 1e12
 
 
 def plan(config: PlanConfig) -> None:
-    config = for_engine(config)
+    given, config, forecast = config, for_engine(config), None
     check_base(config)
     run = estimate_for(config)
+    if config.engine:
+        config, forecast = choose(given, tuning_of(config), run, _rates(run))
+        run = estimate_for(config)
     settings, world, place = run.config, run.world, backend_of(run.device).label
     memory = run.held() | run.phases() | {"peak": run.peak(), "usable": run.capacity}
     if settings.server:
@@ -52,7 +55,7 @@ def plan(config: PlanConfig) -> None:
         print("", title, *(f"  {name:44}{value}" for name, value in rows.items()), sep="\n")
     if problem := shortage(run, _host(run) * world.ranks_per_node):
         print(f"\n`speculator train` would refuse this run. {problem}")
-    if (tuning := tuning_of(config)) and (forecast := forecast_for(config, tuning, world)):
+    if forecast:
         print(f"\n{forecast_section(forecast)}")
 
 
@@ -69,13 +72,17 @@ def estimate_for(config: PlanConfig) -> Estimate:
 
 
 def account_for(run: Estimate) -> Account:
-    config, world = run.config, run.world
+    config = run.config
     if _is_elsewhere(run):
-        return Rehearsal(Forecast(run, run.drafter, H200), Room.beside(run, DISK_BYTES, HOST_BYTES)).play()
-    rounds = config.corpus_int8 is not False and not config.num_steps
-    in_8_bits = bool(config.corpus_int8) or (rounds and run.backend.has_int8(torch.empty(0, run.model.hidden_size)))
-    forecast = Forecast(run, run.drafter, Rates.of(world.device, run.compute_dtype), in_8_bits)
+        return Rehearsal(Forecast(run, run.drafter, _rates(run)), Room.beside(run, DISK_BYTES, HOST_BYTES)).play()
+    may_round = config.corpus_int8 is not False and not config.num_steps
+    in_8_bits = bool(config.corpus_int8) or (may_round and run.backend.has_int8(torch.empty(0, run.model.hidden_size)))
+    forecast = Forecast(run, run.drafter, _rates(run), in_8_bits)
     return Rehearsal(forecast, Room.beside(run, free_disk(RunFolder.of(config).corpus), _host(run))).play()
+
+
+def _rates(run: Estimate) -> Rates:
+    return H200 if _is_elsewhere(run) else Rates.of(run.device, run.compute_dtype)
 
 
 def _is_elsewhere(run: Estimate) -> bool:

@@ -19,7 +19,7 @@ from fms_fsdp.folders import keep_if_changed, read_json, write_json
 from fms_fsdp.mesh import DTYPES, World, join_world
 from fms_fsdp.trackers import check_tracker
 from speculator.commands.export import print_command
-from speculator.commands.in_engine import forecast_for, tuning_of
+from speculator.commands.in_engine import choose, tuning_of
 from speculator.commands.opening import (
     check_base,
     choose_runner,
@@ -37,7 +37,7 @@ from speculator.evaluation.closing import evaluate_run
 from speculator.evaluation.engine_sections import forecast_section
 from speculator.evaluation.html_report import Run, is_report, write_report
 from speculator.evaluation.sections import summary
-from speculator.evaluation.stored_figures import is_evaluation
+from speculator.evaluation.stored_figures import Forecast, is_evaluation
 from speculator.export import export as export_speculator
 from speculator.export import is_export
 from speculator.export.card import update_card
@@ -47,7 +47,10 @@ from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import for_engine
 from speculator.training.plan.estimate import Estimate
+from speculator.training.plan.forecast import Rates
 from speculator.training.plan.memory_check import check_memory, needs_blocks
+from speculator.training.plan.recipes import with_defaults
+from speculator.training.plan.resume import has_begun
 from speculator.training.plan.run_plan import Plan
 from speculator.training.run import train_speculator
 from speculator.training.traces.runner import LocalRunner, Runner
@@ -62,32 +65,46 @@ def train(config: TrainConfig) -> RunFolder:
     if config.data_path and not config.use_dummy_dataset:
         check_source(config)
     reasons = Template(open_tokenizer(config)).reasons  # a wrong name or template leaves no folder
-    config = for_engine(config)
+    given, config = config, for_engine(config)
     check_base(config)
-    folder, tuning = RunFolder.of(config), tuning_of(config)
-    with open_server(config) as server, join_world(config.device) as world, folder.claimed(world):
-        plan = Plan(config, folder, world, reasons)
-        with folder.noting_failure():
-            estimate = check_memory(plan.config, world, blocks=not server.extracts if server else None)
+    tuning = tuning_of(config)
+    with open_server(config) as server, join_world(config.device) as world:
         if world.size > world.ranks_per_node and not config.asks_for_engine:
             tuning = None  # whole nodes would stand idle for it
-        if world.leader:
-            keep_if_changed(folder.evaluation, is_evaluation)
-            keep_if_changed(folder.report, is_report)
-            if tuning and not (plan.has_weights or folder.forecast.exists()):
-                _forecast(plan, tuning)
-        world.barrier()
-        export = _train(config, plan, server, estimate)
+        blocks, forecast = not server.extracts if server else None, None
+        if config.engine and not world.any(has_begun(RunFolder.of(config))):
+            config, forecast = _chosen(given, tuning, world, reasons, blocks)
+        with (folder := RunFolder.of(config)).claimed(world):
+            plan = Plan(config, folder, world, reasons)
+            with folder.noting_failure():
+                estimate = check_memory(plan.config, world, blocks)
+            if world.leader:
+                keep_if_changed(folder.evaluation, is_evaluation)
+                keep_if_changed(folder.report, is_report)
+                if forecast:
+                    log.info("\n%s\n", forecast_section(forecast))
+                    write_json(folder.forecast, forecast.model_dump())
+            world.barrier()
+            export = _train(config, plan, server, estimate)
     if world.leader:
         with folder.claimed(World()):  # the other ranks have left, and their devices are free for the engine
             _close(config, folder, export, tuning)
     return folder
 
 
-def _forecast(plan: Plan, tuning: TuneConfig) -> None:
-    if result := forecast_for(plan.given, tuning, plan.world, plan.folder.path):
-        log.info("\n%s\n", forecast_section(result))
-        write_json(plan.folder.forecast, result.model_dump())
+def _chosen(
+    given: TrainConfig, tuning: TuneConfig | None, world: World, reasons: bool, blocks: bool | None
+) -> tuple[TrainConfig, Forecast | None]:
+    """Timing the engine takes minutes, so a folder or a memory that will not do is refused first."""
+    usual = for_engine(given, quiet=True)
+    with (folder := RunFolder.of(usual)).claimed(world):
+        estimate = check_memory(with_defaults(usual, world, reasons), world, blocks)
+        rates = Rates.of(world.device, estimate.compute_dtype)
+        chosen = choose(given, tuning, estimate, rates, folder.path) if world.leader else (usual, None)
+        config, forecast = world.from_leader(chosen)
+        if world.leader and RunFolder.of(config).path != folder.path:
+            folder.remove_if_unused()
+    return config, forecast
 
 
 def _train(config: TrainConfig, plan: Plan, server: Server | None, estimate: Estimate) -> Path | None:

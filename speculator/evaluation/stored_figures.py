@@ -172,6 +172,11 @@ class Forecast(BaseModel):
     plain_tokens_per_second: float
     costs: list[StepCost] = Field(min_length=1)
 
+    def step_cost(self, draft_tokens: int) -> float:
+        """On the line through those that were measured. With no draft it is a plain step."""
+        (few, low), (many, high) = [(0, 1.0), *((cost.draft_tokens, cost.step) for cost in self.costs)][-2:]
+        return low + max(high - low, 0) * (draft_tokens - few) / (many - few)
+
 
 class Metrics(BaseModel):
     """One line of them."""

@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -50,6 +51,10 @@ class RunFolder:
 
     def has_weights(self, run_id: str) -> bool:
         return self.speculator.exists() or has_checkpoints(self.checkpoints, run_id)
+
+    def remove_if_unused(self) -> None:
+        if [path.name for path in self.path.iterdir()] == [".lock"]:
+            shutil.rmtree(self.path)
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:

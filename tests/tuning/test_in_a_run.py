@@ -48,7 +48,7 @@ def test_a_run_begins_with_a_forecast_and_ends_with_the_engines_own_speed(model,
         assert card.index(headline) < card.index("Acceptance length") and not changed_files(folder)
     tokens = result["best"]["draft"]["tokens"]
     assert f"--spec-draft-n-max {tokens} " in (run / "gguf/README.md").read_text()
-    assert [cost.draft_tokens for cost in read_forecast(run / "forecast.json").costs] == [1, 3]
+    assert [cost.draft_tokens for cost in read_forecast(run / "forecast.json").costs] == [1, 7]
     assert not list(run.glob(".forecast*")) and not engine.survivors()
     assert not any("MASTER_PORT" in start["environment"] for start in engine.notes("words"))
 
@@ -86,7 +86,7 @@ def test_plan_gives_the_cost_of_a_step(model, tmp_path, capsys):
     main(["plan", *flags(model_path=model, engine="llama.cpp", engine_command=command)])
     lines = capsys.readouterr().out.partition("Forecast for llama.cpp")[2].splitlines()
     break_even = {int(line.split()[0]): float(line.split()[1]) for line in lines if line[:1].isdigit()}
-    assert break_even == pytest.approx({1: 3, 3: 7}, rel=0.4)
+    assert break_even == pytest.approx({1: 3, 7: 15}, rel=0.4)
     assert "will not pay" in lines[-1]
 
 

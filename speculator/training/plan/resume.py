@@ -12,7 +12,7 @@ from speculator.settings.train import TrainConfig
 from speculator.settings.unused import unused_names
 from speculator.storage.plan_file import ASKED, read_plan
 from speculator.storage.run_folder import RunFolder
-from speculator.training.plan.drafter_flags import for_engine
+from speculator.training.plan.choice import families_to_choose_from
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ def with_forgotten(flags: dict[str, Any]) -> dict[str, Any]:
     if flags.get("ckpt_save_path"):
         folder = RunFolder(Path(flags["ckpt_save_path"]).expanduser())
     else:
-        config = for_engine(TrainConfig(**flags))
-        folder = RunFolder.of(config)
-        flags = flags | ({"drafter": config.drafter} if config.drafter else {})
+        config = TrainConfig(**flags)
+        folders = [RunFolder.of(each) for each in families_to_choose_from(config)]
+        folder = next(filter(has_begun, folders), folders[0])
     if not (own := _own_flags(folder)):
         return flags
     if flags.get("model_path") not in (None, own.get("model_path")):
@@ -40,11 +40,16 @@ def with_forgotten(flags: dict[str, Any]) -> dict[str, Any]:
     return own | flags | {"ckpt_save_path": str(folder.path)}
 
 
+def has_begun(folder: RunFolder) -> bool:
+    run_id = read_plan(folder, quiet=True).run_id
+    return folder.has_text() or folder.has_weights(run_id)
+
+
 def _own_flags(folder: RunFolder) -> dict[str, Any]:
     """Those that differ from the defaults. A run that has stored nothing has none."""
-    record = read_plan(folder, quiet=True)
-    if not (folder.has_text() or folder.has_weights(record.run_id)):
+    if not has_begun(folder):
         return {}
+    record = read_plan(folder, quiet=True)
     asked = record.facts[ASKED]
     defaults = as_stored({each.name: each.default for each in fields(TrainConfig) if RULES[each.name] != "launch"})
     left_out = LENGTH if record.finished else ()  # the old length would hold an extension back
