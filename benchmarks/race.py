@@ -56,7 +56,7 @@ def race(
         DataOptions(str(folder), validation_share=0.02), base.tokenizer, len(base.embedding), setting.folder
     )
     theirs, tried = _Package(setting, corpus, drafter, vocabulary), {}
-    rates = list(their_rates)
+    rates, best = list(their_rates[: len(their_rates) * (len(their_rates) > 1)]), their_rates[0]
     while rates:
         rate = rates.pop(0)
         tried[rate] = predicted_chain(theirs.train(rate, minutes * TUNING_SHARE, 0), base, theirs.held_out())

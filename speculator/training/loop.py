@@ -109,6 +109,7 @@ class Loop:
             measured = self.trainer.validate(self.held_out) if validating and self.held_out else {}
             line = reporter.report(step=step, stage=stage, lr=rate, tokens_seen=position.tokens_seen, **measured)
             if measured:
+                course.start_timing()  # taken for part of a step, it would cut the schedule short
                 self._acceptance = f", held-out acceptance length {measured['validation_acceptance_length']:.2f}"
             self._note = f"Stage {stage}, loss {line['loss']:.3f}{self._acceptance}"
         return pace

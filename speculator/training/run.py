@@ -203,7 +203,7 @@ def _schedule(plan: Plan, start: Start, data: TrainingData, held_out: list[Trace
     if steps < 1:
         raise UserError(f"The run in {plan.folder.path} has reached step {plan.start.step}. Raise --num_steps.")
     # A validation can cost several steps, so a short run reports less often.
-    validation = sum(int(trace.mask.sum()) for trace in held_out) * plan.world.size / data.forecast.step_targets / 2
+    validation = data.forecast.validation_steps(sum(int(trace.mask.sum()) for trace in held_out))
     spacing = math.ceil(validation / VALIDATION_SHARE / REPORTS_PER_VALIDATION) * plan.is_timed
     report_interval = round_up(max(steps // REPORTS, spacing, 1), plan.config.unroll_interval)
     config = plan.resolve(report_interval=report_interval, checkpoint_interval=max(steps // CHECKPOINTS, 1))

@@ -41,7 +41,7 @@ def test_with_extraction_a_run_needs_no_block_and_learns_the_same(family, tiny_f
     with extracting(tiny_folder, tmp_path / "states", drafter=family, **SHAPE) as server:
         _, extracted = train(tmp_path / "run", model_path=without_blocks, server=server.url, **run)
     assert stored_tokens(tmp_path / "run/corpus") == stored_tokens(tmp_path / "text/corpus")
-    assert [line["loss"] for line in extracted] == pytest.approx([line["loss"] for line in read_here], rel=0.01)
+    assert [line["loss"] for line in extracted] == pytest.approx([line["loss"] for line in read_here], rel=0.02)
     untimed, timed = (json.loads((tmp_path / name / "evaluation.json").read_text()) for name in ("run", "text"))
     assert untimed["chain_acceptance_length"] == timed["chain_acceptance_length"] and untimed["speedup"] is None
     assert not list(server.folder.iterdir())

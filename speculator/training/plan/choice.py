@@ -23,7 +23,7 @@ Config = TypeVar("Config", bound=TrainConfig)
 StepCosts = Callable[[int], float]  # of a step with so many drafts, in plain steps
 # By kind and layers: the drafts accepted of seven, at some budgets. docs/drafters.md says where each point is from.
 ACCEPTED = {
-    ("eagle3", 1): {3e5: 0.83, 5e6: 1.5, 1e10: 1.66},
+    ("eagle3", 1): {3e5: 0.83, 5e6: 1.3, 1e10: 1.66},
     ("block", 2): {3e5: 0.38, 1e8: 0.85, 1e10: 2.11},
     ("block", 5): {3e5: 0.3, 1e8: 0.77, 1e10: 2.72},
 }

@@ -224,7 +224,11 @@ class Estimate:
 
     @cached_property
     def _kept(self) -> tuple[float, float]:
-        return _kept_for_backward(self.drafter, self.model.hidden_size)
+        drafter, width = self.drafter, self.model.hidden_size
+        per_position, per_anchor = _kept_for_backward(drafter, width, drafter.trained_depths)
+        if self.backend.has_flash_attention:  # with which no depth keeps a copy of the text's keys
+            per_position = _kept_for_backward(drafter, width, 1)[0]
+        return per_position, per_anchor
 
     @property
     def _loading(self) -> float:
@@ -330,9 +334,9 @@ class Estimate:
         return weights + kept + 4 * self.backend.loss_copies * logits
 
 
-def _kept_for_backward(drafter: Drafter, base_width: int) -> tuple[float, float]:
+def _kept_for_backward(drafter: Drafter, base_width: int, depth: int) -> tuple[float, float]:
     """The float32 bytes that autograd keeps for each position and each anchor, counted on the meta device."""
-    unit, depth, shares = 16, drafter.trained_depths, drafter.anchor_shares(drafter.trained_depths)
+    unit, shares = 16, drafter.anchor_shares(depth)
 
     def count(length: int, anchors: int) -> int:
         kept: list[Tensor] = []

@@ -106,6 +106,11 @@ class Forecast:
         flops = drafts * flops_per_target(drafter, USUAL_SAMPLE if is_sampled else None) + muon
         return max(flops / self.rates.flops, LEAST_STEP)
 
+    def validation_steps(self, targets: int) -> float:
+        """As many take as long as a validation, which drafts to the full depth everywhere, from the whole head."""
+        seconds = targets * self.drafter.shape.depth * flops_per_target(self.drafter) / 2 / self.rates.flops
+        return seconds / self.step(self._share * self.row_length)
+
     def stage2_step(self, prompt_tokens: float) -> float:
         """With prompts of this mean length."""
         config, estimate = self.estimate.config, self.estimate
