@@ -1,8 +1,6 @@
 """One step of training, and one measurement on held-out text."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -69,24 +67,20 @@ class Trainer:
         reported = self.objective.reported(by_depth) if loss.isfinite() else float(loss)
         return StepResult(reported, by_depth, hits, counts, tokens, outside, float(norm))
 
+    @torch.no_grad()
     def validate(self, traces: list[Trace]) -> dict[str, float]:
-        return validate(self.objective, self.replica, traces)
+        """The loss on these traces, and the acceptance length of a chain drafted along their text.
 
-
-@torch.no_grad()
-def validate(objective: Objective, forward: Callable[..., Any], traces: list[Trace]) -> dict[str, float]:
-    """The loss on these traces, and the acceptance length of a chain drafted along their text.
-
-    `forward` runs the objective. Every rank is given the same traces.
-    """
-    batches = [align(trace, objective.drafter.shape.depth) for trace in traces]
-    counts = torch.stack([batch.valid.sum((0, 1)) for batch in batches]).sum(0)
-    loss, tokens, passes = 0.0, 0, 0
-    for batch in batches:
-        _, by_depth, hits = forward(batch, counts.tolist())
-        emitted, made = chain_passes(batch, hits)
-        loss, tokens, passes = loss + objective.reported(by_depth), tokens + emitted, passes + made
-    return {"validation_loss": loss, "validation_acceptance_length": tokens / passes} if passes else {}
+        Every rank is given the same traces.
+        """
+        batches = [align(trace, self.objective.drafter.shape.depth) for trace in traces]
+        counts = torch.stack([batch.valid.sum((0, 1)) for batch in batches]).sum(0)
+        loss, tokens, passes = 0.0, 0, 0
+        for batch in batches:
+            _, by_depth, hits = self.replica(batch, counts.tolist())
+            emitted, made = chain_passes(batch, hits)
+            loss, tokens, passes = loss + self.objective.reported(by_depth), tokens + emitted, passes + made
+        return {"validation_loss": loss, "validation_acceptance_length": tokens / passes} if passes else {}
 
 
 def _check_states(parts: list[Part], world: World) -> None:

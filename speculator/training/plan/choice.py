@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +13,11 @@ from speculator.drafters import BLOCK_DRAFTERS, FAMILIES
 from speculator.settings.drafter import LONG_DEPTH
 from speculator.settings.train import TrainConfig
 from speculator.training.plan.course import MOST_EPOCHS
-from speculator.training.plan.drafter_flags import for_engine, new_shape
+from speculator.training.plan.drafter_flags import Config, for_engine, new_shape
 from speculator.training.plan.estimate import Estimate
 from speculator.training.plan.forecast import Rates
 from speculator.training.plan.recipes import with_defaults
 
-Config = TypeVar("Config", bound=TrainConfig)
 StepCosts = Callable[[int], float]  # of a step with so many drafts, in plain steps
 # By kind and layers: the drafts accepted of seven, at some budgets. docs/drafters.md says where each point is from.
 ACCEPTED = {
@@ -69,10 +67,10 @@ def families_to_choose_from(given: Config) -> list[Config]:
 
 def options_for(given: TrainConfig, estimate: Estimate, rates: Rates) -> list[Option]:
     """Those that the flags leave open. None for a family, or a start, that has nothing to choose."""
+    if not given.engine or given.init_from or given.ckpt_load_path:
+        return []
     options, budget = [], np.log(budget_tokens(estimate, rates))
-    for config in (
-        families_to_choose_from(given) if given.engine and not (given.init_from or given.ckpt_load_path) else ()
-    ):
+    for config in families_to_choose_from(given):
         kind = "block" if config.family in BLOCK_DRAFTERS else config.family
         sizes = [layers for known, layers in ACCEPTED if known == kind]
         for layers in [given.speculator_layers] if given.speculator_layers and sizes else sizes:
