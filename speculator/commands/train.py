@@ -73,7 +73,7 @@ def train(config: TrainConfig) -> RunFolder:
             tuning = None  # whole nodes would stand idle for it
         blocks, forecast = not server.extracts if server else None, None
         if config.engine and not world.any(has_begun(RunFolder.of(config))):
-            config, forecast = _chosen(given, tuning, world, reasons, blocks)
+            config, forecast = _chosen(given, config, tuning, world, reasons, blocks)
         with (folder := RunFolder.of(config)).claimed(world):
             plan = Plan(config, folder, world, reasons)
             with folder.noting_failure():
@@ -93,10 +93,9 @@ def train(config: TrainConfig) -> RunFolder:
 
 
 def _chosen(
-    given: TrainConfig, tuning: TuneConfig | None, world: World, reasons: bool, blocks: bool | None
+    given: TrainConfig, usual: TrainConfig, tuning: TuneConfig | None, world: World, reasons: bool, blocks: bool | None
 ) -> tuple[TrainConfig, Forecast | None]:
     """Timing the engine takes minutes, so a folder or a memory that will not do is refused first."""
-    usual = for_engine(given, quiet=True)
     with (folder := RunFolder.of(usual)).claimed(world):
         estimate = check_memory(with_defaults(usual, world, reasons), world, blocks)
         rates = Rates.of(world.device, estimate.compute_dtype)

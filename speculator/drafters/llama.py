@@ -78,15 +78,18 @@ class Llama(Drafter):
 
     @torch.no_grad()
     def cut_to(self, layers: int, tokens: Tensor) -> Self:
-        """Without the layers that turn the state least on this text (ShortGPT, arXiv 2403.03853)."""
+        """Its modules, without the layers that turn the state least on this text (ShortGPT, arXiv 2403.03853)."""
         positions = torch.arange(len(tokens), device=tokens.device)[None]
         hidden, visible, turns = self.embed_tokens.embed(tokens[None]), positions[..., None] >= positions, []
         for layer in self.layers:
             before, hidden = hidden, self._through([layer], None, hidden, positions, visible)
             turns.append(-F.cosine_similarity(before, hidden, dim=-1).mean())
-        self.layers = nn.ModuleList(self.layers[k] for k in sorted(torch.stack(turns).topk(layers).indices.tolist()))
-        self.shape = replace(self.shape, layers=layers)
-        return self
+        with torch.device("meta"):
+            cut = type(self)(replace(self.shape, layers=layers))
+        cut.vocabulary, cut.rotary = self.vocabulary, self.rotary
+        cut.embed_tokens, cut.norm, cut.lm_head = self.embed_tokens, self.norm, self.lm_head
+        cut.layers = nn.ModuleList(self.layers[k] for k in sorted(torch.stack(turns).topk(layers).indices.tolist()))
+        return cut
 
     def heads(self) -> list[Tensor]:
         return [self.lm_head.head()]

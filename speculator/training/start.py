@@ -94,6 +94,8 @@ class Start:
 
     def untrained(self, base: BaseDescription) -> Drafter:
         """It costs an engine what the trained one will, and needs no data."""
+        if isinstance(self.existing, Llama) and self.cuts_layers:
+            return self.existing.cut_to(self.shape.layers, self.existing.vocabulary[:1])
         return self.existing or self._initialized(base, None)
 
     def blank(self) -> Drafter:

@@ -11,6 +11,8 @@ from tiny import save_tiny, tiny_base, tiny_model
 from speculator.cli import main
 from speculator.drafters.model_card import start_entry
 from speculator.export import load_exported
+from speculator.settings.train import TrainConfig
+from speculator.training.start import choose_start
 
 RUN = {"speculator_width": None, "corpus_tokens": 2000, "validation_share": 0.2, "answer_temperature": 0}
 RUN |= {"num_steps": 4, "stage2_start_step": 4, "batch_size": 2}
@@ -107,3 +109,12 @@ def test_a_small_model_loses_the_layers_that_do_least(train, refusal, tmp_path):
     ours = unrolled_logits(drafter, read(base, drafter, tokens), depth=1)[:, :, 0]
     torch.testing.assert_close(ours, model(tokens).logits[:, 1:], atol=1e-3, rtol=0)
     assert "cannot be obeyed" in refusal(train, tmp_path / "more", **flags, speculator_layers=6)
+
+
+def test_a_forecast_times_a_small_model_as_it_will_be_cut(tmp_path):
+    with_idle_layers(tmp_path)
+    config = TrainConfig(model_path="any", init_from=str(tmp_path), speculator_layers=3)
+    start = choose_start(tiny_base(), config, config)
+    weights = start.untrained(tiny_base()).exported_weights()
+    assert {name.split(".")[2] for name in weights if ".layers." in name} == {"0", "1", "2"}
+    assert not any(weight.is_meta for weight in weights.values()) and len(start.existing.layers) == 5

@@ -84,6 +84,7 @@ def test_a_sharded_transformers_model_drafts_as_it_predicts(tmp_path, architectu
             {"model_type": "dflash"},
             {"encoder.fc.weight": lambda x: x["fc.weight"], "fc.weight": None},
         ),
+        ("llama", "transformers", {"logit_scale": 4}, {"lm_head.weight": lambda x: x["lm_head.weight"] / 4}),
         ("dflash", "speculators", {}, {"embed_tokens.weight": None, "lm_head.weight": None}),
         ("mlp", "fms", {}, {"speculator.emb.2.weight": lambda x: x["speculator.emb.0.weight"]}),
     ],

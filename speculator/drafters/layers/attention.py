@@ -144,16 +144,22 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype, width: int, windowed
 def _by_matmuls(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool) -> Tensor:
     """The plain formula on a few paths at a time, and on the keys that those see. A CPU's fused kernel is slower."""
 
-    def attend_block(span: slice, query: Tensor, shared: Tensor, own: Tensor | None) -> Tensor:
+    def attend_block(span: slice, query: Tensor, own: Tensor | None, shared: Tensor) -> Tensor:
         seen = (mask := visible(span)).flatten(0, 1).any(0)
         kept = seen.byte().argsort(descending=True, stable=True)[: round_up(int(seen.sum()), KEY_STEP)]
         return _plain(query, shared.index_select(1, kept), own, mask.index_select(2, kept), causal)
 
+    return _in_blocks(attend_block, query, own, shared, pairs=query.shape[:4].numel() * shared.shape[1])
+
+
+def _in_blocks(
+    attend_block: Callable[..., Tensor], query: Tensor, own: Tensor | None, *text: Tensor, pairs: int
+) -> Tensor:
+    """Each call gets a slice of the paths, their queries and their own keys, and the whole `text`."""
     size = max(backend_of(query.device).attention_queries // query.shape[2], 1)
-    is_large = query.shape[:4].numel() * shared.shape[1] > MOST_KEPT_PAIRS
-    run = partial(checkpoint, attend_block, use_reentrant=False) if is_large else attend_block
+    run = partial(checkpoint, attend_block, use_reentrant=False) if pairs > MOST_KEPT_PAIRS else attend_block
     parts = enumerate(zip(query.split(size, dim=1), repeat(None) if own is None else own.split(size, dim=1)))
-    return torch.cat([run(slice(n * size, (n + 1) * size), part, shared, keys) for n, (part, keys) in parts], dim=1)
+    return torch.cat([run(slice(n * size, (n + 1) * size), *part, *text) for n, part in parts], dim=1)
 
 
 def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, causal: bool) -> Tensor:
@@ -182,17 +188,15 @@ def _masked(query: Tensor, shared: Tensor, own: Tensor | None, visible: Masks, c
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Masks, width: int) -> Tensor:
-    (rows, paths, slots), backend = query.shape[:3], backend_of(query.device)
+    rows, paths, slots = query.shape[:3]
 
-    def attend_block(span: slice, queries: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend_block(span: slice, queries: Tensor, _: None, key: Tensor, value: Tensor) -> Tensor:
         queries, key, value = (tensor.transpose(1, 2) for tensor in (queries.flatten(1, 2), key, value))
         mask = visible(span).repeat_interleave(slots, dim=1)[:, None]
         return F.scaled_dot_product_attention(queries, key, value, mask, scale=width**-0.5).transpose(1, 2)
 
-    is_large, size = rows * paths * slots * key.shape[1] > MOST_KEPT_PAIRS, max(backend.attention_queries // slots, 1)
-    run = partial(checkpoint, attend_block, use_reentrant=False) if is_large else attend_block
-    blocks = [run(slice(n * size, (n + 1) * size), part, key, value) for n, part in enumerate(query.split(size, dim=1))]
-    return torch.cat(blocks, dim=1).unflatten(1, (paths, slots))
+    mixed = _in_blocks(attend_block, query, None, key, value, pairs=rows * paths * slots * key.shape[1])
+    return mixed.unflatten(1, (paths, slots))
 
 
 def _plain(query: Tensor, shared: Tensor, own: Tensor | None, visible: Tensor | None, causal: bool = False) -> Tensor:

@@ -31,7 +31,7 @@ def plain_config(speculator: Speculator, architecture: str) -> dict[str, Any]:
 def speculators_contents(speculator: Speculator, settings: dict[str, Any], layers: dict[str, Any]) -> Contents:
     """The layout of the `speculators` package, for vLLM. Layer `k` is the input of block `k`, as it is for us."""
     drafter, method = speculator.drafter, method_of(speculator)
-    config = {
+    config: dict[str, Any] = {
         "architectures": [SPECULATORS_CLASSES[method]],
         "speculators_model_type": method,
         "speculators_config": {
@@ -43,9 +43,8 @@ def speculators_contents(speculator: Speculator, settings: dict[str, Any], layer
         "transformer_layer_config": layer_config(speculator) | layers,
         "dtype": "float32",
     }
-    return config | settings | base_width(drafter.shape) | _revision(
-        speculator
-    ), drafter.exported_weights() | vocabulary_maps(drafter)
+    config |= settings | base_width(drafter.shape) | _revision(speculator)
+    return config, drafter.exported_weights() | vocabulary_maps(drafter)
 
 
 def base_width(shape: Any) -> dict[str, int]:

@@ -13,7 +13,7 @@ from speculator.drafters.llama import Llama, LlamaShape
 from speculator.drafters.stored import Speculator
 from speculator.export.formats.common import HEAD, Contents, plain_config, whole_head
 from speculator.export.formats.layers import layer_config, read_layers
-from speculator.export.source import Count, Few, Source
+from speculator.export.source import Count, Few, Positive, Source
 from speculator.settings.drafter import DEPTH
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ def load(source: Source) -> Drafter:
         raise source.damaged("has sliding-window layers, which a llama drafter cannot have")
     if source.config.read("tie_word_embeddings", bool, False) and EMBEDDING in source.tensors:
         source.tensors.setdefault(HEAD, source.tensors[EMBEDDING])
+    source.scale(HEAD, config.read("logit_scale", Positive, 1))
     # Old checkpoints hold RoPE's frequencies, which follow from the config.
     for name in [name for name in source.tensors if name.endswith("rotary_emb.inv_freq")]:
         del source.tensors[name]

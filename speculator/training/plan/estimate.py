@@ -133,7 +133,7 @@ class Estimate:
         layout = Layout(World(self.device), lockstep=self.sharing > 1)
         if self.blocks and layout.packs(self.dtype) and not stays_packed(self.model):
             base += (self.in_blocks + self.in_head) * min(self._stored_size, self.dtype.itemsize)
-        drafter = self._optimizer_state / self.shards + self._tables + on_cpu * self._checkpoint_copy
+        drafter = self._optimizer_state / self.shards + self._tables + on_cpu * (self._checkpoint_copy + self._blended)
         return {LIBRARIES: self.backend.runtime_bytes, BASE: base, DRAFTER: drafter}
 
     def phases(self) -> dict[str, float]:
@@ -168,6 +168,8 @@ class Estimate:
         sizes = {f"while loading, on {readers}": self._loading}
         if self.backend.has_own_memory:
             sizes["copy for checkpoints"] = self._checkpoint_copy
+            if self._blended:
+                sizes["the start and the trained weights, to blend"] = self._blended
             if self.config.cpu_offload:
                 sizes["offloaded base model"] = self.in_blocks / self.sharing * self.dtype.itemsize
         return sizes
@@ -252,6 +254,14 @@ class Estimate:
     def _checkpoint_copy(self) -> float:
         writers = 1 / self.world.size + bool(self.config.checkpoint_memory_interval) / self.world.ranks_per_node
         return (self._optimizer_state + self._tables) * writers
+
+    @property
+    def _blended(self) -> float:
+        """A run that starts from trained weights ends with two float32 copies on the host."""
+        config = self.config
+        return (
+            bool(config.init_from or config.ckpt_load_path or config.family == "mtp") * 8 * self.trained / self.shards
+        )
 
     @property
     def _starting(self) -> float:
