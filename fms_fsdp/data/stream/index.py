@@ -22,8 +22,9 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.folders import replacing_file
 
 # Part of every cache file's name, so a release with another layout builds its own.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _CHECKSUM_BYTES = 8
+KEY = 7  # the row of a scan
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Part:
 
     shards: np.ndarray
     numbers: np.ndarray
+    keys: np.ndarray  # which the documents of one conversation share
     chats: np.ndarray  # whether a document has tokens that are not targets
     ends: np.ndarray  # counted in tokens
     target_ends: np.ndarray
@@ -113,8 +115,8 @@ class Indexer:
 
     def _scan(self, shard: Shard) -> np.ndarray:
         """A column for each document: its length, and checksums of its tokens and its mask; whether it is a chat;
-        and of its part within the model's context, the length, the targets and the last answer's start."""
-        scan = np.zeros((7, len(shard)), np.int64)
+        of its part within the model's context, the length, the targets and the last answer's start; and its key."""
+        scan = np.zeros((8, len(shard)), np.int64)
         for number in range(len(shard)):
             document = shard.read(number)
             tokens = document["tokens"]
@@ -127,11 +129,12 @@ class Indexer:
                 )
             mask = document.get("mask")
             scan[:3, number] = len(tokens), zlib.crc32(tokens.data), 0 if mask is None else zlib.crc32(mask.data)
+            scan[KEY, number] = origin.conversation if (origin := shard.origin(number)) else scan[1, number]
             if mask is None or mask.all():
-                scan[3:, number] = False, len(tokens), len(tokens), 0
+                scan[3:KEY, number] = False, len(tokens), len(tokens), 0
             else:
                 mask = mask[: self._context_length]
-                scan[3:, number] = True, len(mask), len(drafted(mask)), answer_starts({"mask": mask}).max(initial=0)
+                scan[3:KEY, number] = True, len(mask), len(drafted(mask)), answer_starts({"mask": mask}).max(initial=0)
         return scan
 
     def _describe(self, paths: Sequence[Path], scans: Sequence[Path], held_out_share: float) -> dict[str, object]:
@@ -139,7 +142,7 @@ class Indexer:
         sums, largest = np.zeros(2, int), np.zeros(3, int)
         for scan in map(_load, scans):
             content.update(scan[:3].T.tobytes())
-            lengths, keys, _, chats, kept, targets, answers = scan
+            lengths, _, _, chats, kept, targets, answers, keys = scan
             sums += lengths[keys >= threshold].sum(), (kept < lengths).sum()
             sizes = np.stack([kept * chats, answers, kept * (answers == 0)])
             largest = np.maximum(largest, sizes[:, targets > 0].max(1, initial=0))
@@ -157,26 +160,26 @@ def _write_parts(scans: Sequence[Path], share: float, files: Sequence[Path]) -> 
     threshold = _threshold(scans, share)
 
     def members(shard: int, held_out: bool) -> np.ndarray:
-        _, keys, _, chats, lengths, targets, _ = _load(scans[shard])
-        columns = np.stack([np.full_like(keys, shard), np.arange(len(keys)), chats, lengths, targets])
+        _, _, _, chats, lengths, targets, _, keys = _load(scans[shard])
+        columns = np.stack([np.full_like(keys, shard), np.arange(len(keys)), keys, chats, lengths, targets])
         return columns[:, (targets > 0) & ((keys < threshold) == held_out)]
 
     for held_out, file in zip((False, True), files):
         size = sum(members(shard, held_out).shape[1] for shard in range(len(scans)))
         with _checksummed(file) as partial:
-            table, filled = np.lib.format.open_memmap(partial, "w+", np.int64, (5, size)), 0
+            table, filled = np.lib.format.open_memmap(partial, "w+", np.int64, (6, size)), 0
             for columns in (members(shard, held_out) for shard in range(len(scans))):
                 table[:, filled : filled + columns.shape[1]] = columns
                 filled += columns.shape[1]
-            table[3:].cumsum(1, out=table[3:])
+            table[4:].cumsum(1, out=table[4:])
             table.flush()
 
 
 def _threshold(scans: Sequence[Path], share: float) -> int:
-    """Documents whose checksum is below this are held out, so duplicates never fall on both sides."""
+    """Documents whose key is below this are held out, so no conversation and no duplicate falls on both sides."""
     lowest, highest = 2**32, 0
     for scan in scans:
-        lengths, keys = _load(scan)[:2]
+        lengths, keys = _load(scan)[[0, KEY]]
         lowest, highest = keys[lengths > 0].min(initial=lowest), keys[lengths > 0].max(initial=highest)
     # Clamped so that a small data set has a document on each side.
     return int(min(max(share * 2**32, lowest + 1), highest)) if share else 0

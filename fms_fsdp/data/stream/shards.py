@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,13 @@ _CHECKSUM_DIGITS = 16
 _PROBE = "The  Quick brown fox's 1234567 naïve ﬁancés,\r\n\tdef f(x): return x**2  # 你好, мир 🙂"
 
 
+class Origin(NamedTuple):
+    """Of a document that was made from a chat."""
+
+    conversation: int  # 32 bits, which decide whether it is held out
+    marks: tuple[int, ...]  # hashes of the answers that it trains, by which later logs are known to repeat them
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
@@ -57,7 +64,11 @@ def prefix_name(length: int | str, content: str) -> str:
 
 
 def write_shard(
-    path: Path, documents: Iterable[Document], identity: dict[str, str], prefixes: Sequence[str] = ()
+    path: Path,
+    documents: Iterable[Document],
+    identity: dict[str, str],
+    prefixes: Sequence[str] = (),
+    origins: Sequence[Origin | None] = (),
 ) -> None:
     """The first document decides the columns. `prefixes` names the one that each continues, if any."""
     remaining = iter(documents)
@@ -77,7 +88,13 @@ def write_shard(
             batch, prefix = _batch(document, schema), prefixes[number] if prefixes else ""
             seed = _seed(number, len(batch), not following, prefix)
             entries = {name: _checksums(_values(batch, name), seed) for name in schema.names} | {"prefix": prefix}
+            if origins and (origin := origins[number]):
+                entries["origin"] = _sealed(" ".join(f"{part:x}" for part in (origin.conversation, *origin.marks)))
             writer.write_batch(batch, {_PREFIX + key: value for key, value in entries.items() if value})
+
+
+def _sealed(text: str) -> str:
+    return f"{text}:{zlib.crc32(text.encode()):x}"
 
 
 def _fields(document: Document) -> dict[str, pa.DataType]:
@@ -251,6 +268,15 @@ class Shard:
         with _naming_damage(self.path):
             name = re.fullmatch(prefix_name(r"(\d+)", "[0-9a-f]+"), self._batch(number)[1].get("prefix", ""))
         return (self.path.with_name(name[0]), int(name[1])) if name else (None, 0)
+
+    def origin(self, number: int) -> Origin | None:
+        with _naming_damage(self.path):
+            if not (sealed := self._batch(number)[1].get("origin")):
+                return None
+            if sealed != _sealed(text := sealed.partition(":")[0]):
+                raise ValueError(f"the origin of document {number + 1} does not match its checksum")
+        conversation, *marks = (int(part, 16) for part in text.split())
+        return Origin(conversation, tuple(marks))
 
     def _read_own(self, number: int, columns: Sequence[str] = (), start: int = 0, stop: int | None = None) -> Document:
         if missing := set(columns) - self.columns:
