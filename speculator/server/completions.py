@@ -17,6 +17,7 @@ from fms_fsdp.base.generation import Turn
 from fms_fsdp.base.loading.names import split_revision
 from speculator.server.connection import ENGINES, Connection, Refused, ServerError, Transient, neutral_sampling
 from speculator.server.state_files import take_states
+from speculator.server.throttle import Throttle
 
 log = logging.getLogger(__name__)
 PROBE_TEXT, PROBE_TOKENS = "The three longest rivers of Europe are", 8
@@ -49,6 +50,7 @@ class Server:
         self._engine: str | None = ENGINES.get(str(card.get("owned_by")), "vLLM")
         self._answers_as: str | None = None
         self.states_folder: Path | None = None
+        self.throttle = Throttle(connection)
         self.drafts = connection.submit(self._has_drafter()).result()
         first = self._probe()
         self._answers_as = first.model
@@ -88,9 +90,16 @@ class Server:
                 return replace(made, states=await take_states(made.states_file, turn.given, made.tokens, with_states))
             return made
 
-        # An abandoned request would leave its file of hidden states behind.
-        connection = self.connection
-        made = await connection.retrying((lambda errors: connection.to_the_end(ask(errors))) if self.extracts else ask)
+        async def in_turn(internal_errors: int) -> Completion:
+            async with self.throttle.place() as start:
+                # An abandoned request would leave its file of hidden states behind.
+                made = await (self.connection.to_the_end if self.extracts else asyncio.create_task)(
+                    ask(internal_errors)
+                )
+                self.throttle.answered(start, len(turn.given), len(made.tokens))
+            return made
+
+        made = await self.connection.retrying(in_turn)
         if self._answers_as not in (None, made.model):
             raise ServerError(f"The server now serves {made.model}, not {self._answers_as}. Start it as before.")
         # Not every server takes stop tokens.

@@ -27,6 +27,8 @@ KEY_VARIABLE = "SPECULATOR_API_KEY"
 KEY_VARIABLES = {"--server": KEY_VARIABLE, "--baseline_server": "SPECULATOR_BASELINE_API_KEY"}
 CONNECT_SECONDS, FIRST_PAUSE, LONGEST_PAUSE, SECONDS_BETWEEN_WARNINGS = 20, 0.1, 10, 60
 CLOSING_SECONDS = 30
+# Unless the user says otherwise, a server may be silent or busy for so many seconds, and down for so many.
+TIMEOUT, DOWN_TIMEOUT = 600.0, 30.0
 BUSY = 429, 503
 ENGINES = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 
@@ -79,8 +81,9 @@ def _is_this_machine(host: str) -> bool:
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float, flag: str = "--server") -> None:
-        self.url, self.timeout, self.flag = root_url(url, flag), timeout, flag
+    def __init__(self, url: str, timeout: float | None, flag: str = "--server") -> None:
+        self.url, self.timeout, self.flag = root_url(url, flag), timeout or TIMEOUT, flag
+        self._down_timeout = timeout or DOWN_TIMEOUT
         # Until then only a busy server is retried, so that a mistake in the set-up is reported at once.
         self.established = False
         self._key = os.environ.get(KEY_VARIABLES[flag], "").strip()
@@ -180,7 +183,7 @@ class Connection:
             except Transient as failure:
                 first_failure = min(first_failure, time.monotonic())
                 internal_errors += failure.status == 500
-                await self._pause(failure, count, max(first_failure, self._last_answer) + self.timeout)
+                await self._pause(failure, count, max(first_failure, self._last_answer))
             else:
                 break
         self._last_answer = time.monotonic()
@@ -199,17 +202,18 @@ class Connection:
         finally:
             task.cancel()
 
-    async def _pause(self, failure: Transient, count: int, deadline: float) -> None:
-        now = time.monotonic()
+    async def _pause(self, failure: Transient, count: int, since: float) -> None:
+        timeout = self.timeout if failure.status in BUSY else min(self.timeout, self._down_timeout)
+        now, deadline = time.monotonic(), since + timeout
         if not self.established and failure.status not in BUSY:
             raise ServerError(f"Cannot use the server at {self.url}: {failure}. Check {self.flag}, and that it is up.")
         if now >= deadline:
             raise ServerError(
-                f"The server at {self.url} has failed for {self.timeout:g} s: {failure}. Start it again or raise "
+                f"The server at {self.url} has failed for {timeout:g} s: {failure}. Start it again or raise "
                 "--server_timeout, then run the same command to go on."
             )
         if now - self._last_warning > SECONDS_BETWEEN_WARNINGS:
             self._last_warning = now
-            log.warning("The server at %s failed (%s). Retrying for up to %g s.", self.url, failure, self.timeout)
+            log.warning("The server at %s failed (%s). Retrying for up to %g s.", self.url, failure, timeout)
         backoff = min(FIRST_PAUSE * 2 ** min(count, 16), LONGEST_PAUSE) * random.uniform(0.5, 1)
         await asyncio.sleep(min(max(backoff, failure.retry_after), deadline - now))

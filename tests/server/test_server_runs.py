@@ -50,7 +50,7 @@ def test_with_extraction_a_run_needs_no_block_and_learns_the_same(family, tiny_f
 def test_the_smoke_test_and_rows_of_data_go_to_an_extracting_server(
     tiny_folder, without_blocks, train, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("speculator.commands.train.SMOKE_TOKENS", 4)
+    monkeypatch.setattr("speculator.commands.job.SMOKE_TOKENS", 4)
     data = tmp_path / "data.jsonl"
     data.write_text("".join(json.dumps({"text": f"Line {n} of the data. " * (n % 3 + 1)}) + "\n" for n in range(40)))
     run = {**BRIEF, "data_path": data, "corpus_tokens": None, "stage2_start_step": 5, "smoke_test": "code"}

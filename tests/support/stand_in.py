@@ -185,7 +185,10 @@ class Handler(BaseHTTPRequestHandler):
         try:
             if key and self.path.startswith("/v1") and given != f"Bearer {key}":
                 raise Reply(401, f"Unauthorized: {given}")  # vLLM does not quote it, but gateways do
-            reply = Reply(200, json.dumps(routes[self.path]())) if self.path in routes else Reply(404, "Not Found")
+            body = routes[self.path]() if self.path in routes else None
+            reply = (
+                Reply(404, "Not Found") if body is None else Reply(200, body if type(body) is str else json.dumps(body))
+            )
         except Reply as instead:
             reply = instead
         if reply.status:
