@@ -1,4 +1,4 @@
-"""The one exception that reaches users as a message instead of a traceback."""
+"""The exceptions that reach users as a message instead of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the cure."""
+
+
+class NotBetter(Exception):
+    """A comparison that did not come out in favour of the new. It is no failure, and has an exit status of its own."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -113,6 +113,13 @@ def replacing_folder(path: Path, amend: bool = False) -> Iterator[Path]:
         raise UserError(f"Cannot write {path} ({error}). Check the free space and the permissions.") from None
 
 
+def copy_folder(source: Path, path: Path) -> None:
+    """The files that `replacing_folder` wrote in `source` take the place of ours in `path`."""
+    with replacing_folder(path) as partial:
+        for name in recorded_checksums(source) or (file.name for file in source.iterdir() if file.is_file()):
+            _link_or_copy(str((source / name).resolve()), str(partial / name))
+
+
 def _update(path: Path, source: Path, checksums: dict[str, str]) -> None:
     """Out of sight, while a copy stands in. The folder itself comes back, since a shell may be in it."""
     recorded = recorded_checksums(path)

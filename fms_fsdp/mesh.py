@@ -4,11 +4,11 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -59,6 +59,18 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(values, group=self.control, group_src=0)
         return values[0]
+
+    def on_leader(self, action: Callable[[], T]) -> T:
+        """The leader's result on every rank, or its refusal, so that no rank is left waiting."""
+        result: Any = None
+        try:
+            result = action() if self.leader else None
+        except UserError as error:
+            result = error
+        result = self.from_leader(result)
+        if isinstance(result, UserError):
+            raise result
+        return result
 
     def barrier(self) -> None:
         if self.size > 1:

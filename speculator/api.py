@@ -1,5 +1,6 @@
 """The Python interface. Keyword settings are the flags of the command of the same name."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
@@ -12,7 +13,7 @@ from fms_fsdp.backends.devices import pick_device
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.module_outputs import capture as capture_modules
 from fms_fsdp.data.prompts import Prompt
-from fms_fsdp.errors import UserError
+from fms_fsdp.errors import NotBetter, UserError
 from fms_fsdp.isolation import Turns, torch_defaults
 from fms_fsdp.mesh import World, join_world
 from fms_fsdp.options import parse, read_values
@@ -27,8 +28,10 @@ from speculator.settings.commands import DecodeSettings
 from speculator.settings.model import ModelSettings
 from speculator.settings.train import PRESETS, TrainConfig
 from speculator.settings.unused import without_unused
+from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.resume import with_forgotten
 
+log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 
 
@@ -60,9 +63,14 @@ class Decoder:
 
 @torch_defaults()
 def train(model_path: PathLike, **settings: Any) -> Path:
-    """Train, or resume, and return the run folder. For several ranks, start your script with torchrun."""
+    """Train, resume or update, and return the run folder. For several ranks, start your script with torchrun."""
     flags = read_values(TrainConfig, {"model_path": model_path, **settings}, PRESETS)
-    return run_training(_alone(TrainConfig(**with_forgotten(flags)))).path
+    config = _alone(TrainConfig(**with_forgotten(flags)))
+    try:
+        return run_training(config).path
+    except NotBetter as verdict:
+        log.warning("%s", verdict)
+        return RunFolder.of(config).path
 
 
 @torch_defaults()

@@ -15,7 +15,7 @@ from typing import Any
 import fire
 from fire.decorators import SetParseFn
 
-from fms_fsdp.errors import UserError, suggest
+from fms_fsdp.errors import NotBetter, UserError, suggest
 from fms_fsdp.options import explain, read_values, sections
 from fms_fsdp.terminal import take_terminal
 from speculator.settings.commands import (
@@ -26,6 +26,7 @@ from speculator.settings.unused import without_unused
 
 # sysexits.h's "try again": the run stopped on request with a checkpoint, and is not finished.
 STOPPED = 75
+NOT_BETTER = 3
 QUIET_SECONDS = 3
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 FLAG = re.compile("--|-[a-zA-Z]")
@@ -46,6 +47,9 @@ def main(arguments: list[str] | None = None) -> None:
             _run(name, read_values(COMMANDS[name], read_flags(flags, positional), PRESETS), [name, *flags])
     except UserError as error:
         _fail(str(error))
+    except NotBetter as verdict:
+        print(verdict, file=sys.stderr)
+        sys.exit(NOT_BETTER)
     except OSError as error:
         _fail(f"{error}. Check the path, its permissions and the free space, then run the command again.")
     except KeyboardInterrupt:

@@ -26,5 +26,10 @@ class DataOptions:
     eol_token: int | None = token("Token put at the end of each row.")
     strip_tokens: tuple[int, ...] = option((), "Tokens removed from both ends of fms-fsdp documents.", low=0)
     validation_share: float = option(
-        None, "Share of documents held out. Unset: 0.02.", low=0, high=0.5, of_text=True, fms_fsdp=0
+        None,
+        "Share of conversations or documents held out. Unset: 0.02, or up to 0.15 of a few chats.",
+        low=0,
+        high=0.5,
+        of_text=True,
+        fms_fsdp=0,
     )

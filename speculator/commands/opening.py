@@ -25,7 +25,7 @@ from speculator.drafters.mtp.head import MTP
 from speculator.drafters.stored import Speculator
 from speculator.engines.support import warn_if_unservable
 from speculator.server.completions import Server
-from speculator.server.connection import Connection
+from speculator.server.connection import TIMEOUT, Connection
 from speculator.server.extraction import ExtractingServerRunner
 from speculator.server.server_runner import CONCURRENCY, TextServerRunner
 from speculator.settings.commands import DecodeSettings, PrepareConfig
@@ -138,7 +138,7 @@ def decodes(base: BaseModel) -> bool:
 def open_server(config: TrainConfig | PrepareConfig) -> Iterator[Server | None]:
     """The server that --server names, if any, once it has answered. No weights are needed for this."""
     if not config.server:
-        usual = {"server_concurrency": CONCURRENCY}  # as stored configs have it
+        usual = {"server_concurrency": CONCURRENCY, "server_timeout": TIMEOUT}  # as stored configs have it
         defaults = vars(ServerSettings()).items()
         if given := [name for name, x in defaults if getattr(config, name) not in (x, usual.get(name, x))]:
             raise UserError(f"--{given[0]} needs the URL of a server. Give --server too.")

@@ -2,68 +2,55 @@
 
 import logging
 import shlex
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 from fms_fsdp.backends.devices import release_memory
-from fms_fsdp.base.generation import Request, Turn
-from fms_fsdp.base.models.description import BaseDescription
-from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.preparation import check_source
-from fms_fsdp.data.prompts import Prompt
-from fms_fsdp.errors import UserError
+from fms_fsdp.errors import NotBetter, UserError
 from fms_fsdp.folders import keep_if_changed, read_json, write_json
-from fms_fsdp.mesh import DTYPES, World, join_world
+from fms_fsdp.mesh import World, join_world
 from fms_fsdp.trackers import check_tracker
 from speculator.commands.export import print_command
 from speculator.commands.in_engine import choose, tuning_of
-from speculator.commands.opening import (
-    check_base,
-    choose_runner,
-    describe_base,
-    for_decoding,
-    open_base,
-    open_server,
-    open_tokenizer,
-)
+from speculator.commands.job import Job
+from speculator.commands.opening import check_base, open_server, open_tokenizer
+from speculator.commands.served import export_path, served_by, write_export
 from speculator.commands.tune import measure, record, show
-from speculator.drafters import family_of
-from speculator.drafters.stored import Speculator, read_speculator
-from speculator.engines.support import ENGINES
-from speculator.evaluation.closing import evaluate_run
+from speculator.commands.update import is_updated, update
+from speculator.evaluation.closing import FEW_PROMPTS, record_evaluation
+from speculator.evaluation.comparison import FEWEST, HELD_OUT
 from speculator.evaluation.engine_sections import forecast_section
 from speculator.evaluation.html_report import Run, is_report, write_report
 from speculator.evaluation.sections import summary
 from speculator.evaluation.stored_figures import Forecast, is_evaluation
-from speculator.export import export as export_speculator
-from speculator.export import is_export
 from speculator.export.card import update_card
 from speculator.server.completions import Server
 from speculator.settings.commands import TuneConfig
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
+from speculator.storage.updates import Ending
+from speculator.training.corpus.examples import Examples
 from speculator.training.plan.drafter_flags import for_engine
 from speculator.training.plan.estimate import Estimate
 from speculator.training.plan.forecast import Rates
-from speculator.training.plan.memory_check import check_memory, needs_blocks
+from speculator.training.plan.memory_check import check_memory
 from speculator.training.plan.recipes import with_defaults
 from speculator.training.plan.resume import has_begun
 from speculator.training.plan.run_plan import Plan
 from speculator.training.run import train_speculator
-from speculator.training.traces.runner import LocalRunner, Runner
+from speculator.training.start import trained_start
+from speculator.training.traces.held_out import count_prompts
 
 log = logging.getLogger(__name__)
-SMOKE_PROMPTS = {"chat": "Give me three tips for making a good chicken soup.", "code": "def bubble_sort(items):\n"}
-SMOKE_TOKENS = 100
 
 
 def train(config: TrainConfig) -> RunFolder:
     check_tracker(config.tracker)
     if config.data_path and not config.use_dummy_dataset:
         check_source(config)
+    Examples.read(config)
     reasons = Template(open_tokenizer(config)).reasons  # a wrong name or template leaves no folder
     given, config = config, for_engine(config)
     check_base(config)
@@ -71,25 +58,37 @@ def train(config: TrainConfig) -> RunFolder:
     with open_server(config) as server, join_world(config.device) as world:
         if world.size > world.ranks_per_node and not config.asks_for_engine:
             tuning = None  # whole nodes would stand idle for it
-        blocks, forecast = not server.extracts if server else None, None
+        blocks, forecast, verdict = not server.extracts if server else None, None, None
         if config.engine and not world.any(has_begun(RunFolder.of(config))):
             config, forecast = _chosen(given, config, tuning, world, reasons, blocks)
         with (folder := RunFolder.of(config)).claimed(world):
-            plan = Plan(config, folder, world, reasons)
-            with folder.noting_failure():
-                estimate = check_memory(plan.config, world, blocks)
-            if world.leader:
-                keep_if_changed(folder.evaluation, is_evaluation)
-                keep_if_changed(folder.report, is_report)
-                if forecast:
-                    log.info("\n%s\n", forecast_section(forecast))
-                    write_json(folder.forecast, forecast.model_dump())
-            world.barrier()
-            export = _train(config, plan, server, estimate)
+            if world.on_leader(lambda: is_updated(config, folder)):
+                # Its machine may be serving, so no engine is started unasked.
+                tuning = tuning if config.asks_for_engine else None
+                ending = update(config, folder, server, world, reasons)
+                verdict = _verdict(ending, config, folder) if world.leader else None
+            else:
+                plan = Plan(config, folder, world, reasons)
+                with folder.noting_failure():
+                    estimate = check_memory(plan.config, world, blocks)
+                if world.leader:
+                    _begin(folder, forecast)
+                world.barrier()
+                _train(plan, server, estimate)
+    if verdict:
+        raise NotBetter(f"{verdict} The served drafter stays.")
     if world.leader:
         with folder.claimed(World()):  # the other ranks have left, and their devices are free for the engine
-            _close(config, folder, export, tuning)
+            _close(config, folder, tuning)
     return folder
+
+
+def _begin(folder: RunFolder, forecast: Forecast | None) -> None:
+    keep_if_changed(folder.evaluation, is_evaluation)
+    keep_if_changed(folder.report, is_report)
+    if forecast:
+        log.info("\n%s\n", forecast_section(forecast))
+        write_json(folder.forecast, forecast.model_dump())
 
 
 def _chosen(
@@ -106,57 +105,52 @@ def _chosen(
     return config, forecast
 
 
-def _train(config: TrainConfig, plan: Plan, server: Server | None, estimate: Estimate) -> Path | None:
-    """Train, export and evaluate. Returns the export, on the first rank."""
-    world, folder = plan.world, plan.folder
-    extracting = bool(server and server.extracts)  # then no block of the model is ever loaded
-    base = describe_base(plan.config, world)
-    load: Callable[[], BaseModel] = cache(partial(_load_model, plan.config, base, world))
-    runner = choose_runner(config, server, load, world, base)
-    if config.smoke_test not in (None, "none"):
-        if extracting:
-            _smoke_test(base, str(config.smoke_test), runner)
-        else:
-            load()
-    speculator = train_speculator(base, runner, plan, estimate)
-    export = _export(config.engine, config, folder) if config.engine and world.leader else None
+def _train(plan: Plan, server: Server | None, estimate: Estimate) -> None:
+    """Train, export and evaluate."""
+    config, world, folder = plan.config, plan.world, plan.folder
+    job = Job(config, server, world)
+    speculator = train_speculator(job.base, job.runner, plan, estimate)
+    if config.engine and world.leader:
+        served = served_by(folder, config.trust_remote_code)
+        write_export(served, export := export_path(folder, served, config.engine))
+        log.info("The export is in %s.", export)
     world.barrier()
-    evaluate = partial(evaluate_run, max_prompts=config.eval_prompts, max_new_tokens=config.eval_tokens)
-    if config.evaluate and extracting:
-        evaluate(base, speculator, folder, world, timed=False, served=runner.generate)
-    elif config.evaluate:
-        del runner
-        exact = for_decoding(plan.config, world)
-        if exact.base_dtype and DTYPES[exact.base_dtype] != base.embedding.dtype:
-            load = partial(open_base, exact, world)  # which frees the model that training used
+    if config.evaluate:
+        start = trained_start(job.base, config, speculator.drafter)
+        held_out = plan.held_out if len(plan.held_out) >= FEWEST else []
         # Our own decoder's speed says nothing about an engine's.
-        evaluate(load(), speculator, folder, world, timed=not config.engine)
-    return export
+        result = job.measure(speculator.drafter, start, {HELD_OUT: held_out}, timed=not config.engine)
+        if world.leader and result:
+            record_evaluation(result, speculator, folder)
 
 
-def _export(engine: str, config: TrainConfig, folder: RunFolder) -> Path:
-    speculator = _written(config, folder)
-    output = folder.path / ENGINES[engine][family_of(speculator.drafter)]
-    keep_if_changed(output, is_export)
-    export_speculator(speculator, output.name, output)
-    log.info("The export is in %s.", output)
-    return output
+def _verdict(ending: Ending | None, config: TrainConfig, folder: RunFolder) -> str | None:
+    """Why an update leaves the served drafter as it is, if it does."""
+    if ending is None:
+        return f"{config.data_path} has nothing new."
+    keep_if_changed(folder.report, is_report)
+    if ending.outcome != "served":
+        write_report([Run.read(folder.path)], folder.report)
+        return ending.reason
+    log.info("%s The new drafter is in place, and the one before is in %s.", ending.reason, folder.previous.path)
+    return None
 
 
-def _written(config: TrainConfig, folder: RunFolder) -> Speculator:
-    return replace(read_speculator(folder.speculator), trust_remote_code=config.trust_remote_code)
-
-
-def _close(config: TrainConfig, folder: RunFolder, export: Path | None, tuning: TuneConfig | None) -> None:
+def _close(config: TrainConfig, folder: RunFolder, tuning: TuneConfig | None) -> None:
     """The report and the card are written before the engine is tried, and again with its result."""
     write_report([Run.read(folder.path)], folder.report)
+    served = partial(served_by, folder, config.trust_remote_code)
+    export = export_path(folder, served(), config.engine) if config.engine else None
     if export and config.evaluate:
-        update_card(_written(config, folder), export.name, export)
+        update_card(served(), export.name, export)
     result = None
     if tuning:
         release_memory()
+        prompts = str(folder.held_out) if count_prompts(folder.held_out) >= FEW_PROMPTS else None
         try:
-            result = measure(replace(tuning, model_path=None, speculator_path=str(folder.path)), export)
+            result = measure(
+                replace(tuning, model_path=None, speculator_path=str(folder.path), prompts=prompts), export
+            )
         except UserError as error:
             log.warning("The drafter is trained and exported, but could not be measured in the engine. %s", error)
         else:
@@ -169,22 +163,4 @@ def _close(config: TrainConfig, folder: RunFolder, export: Path | None, tuning: 
         log.info("The fastest way to serve it here, at %.2f times the plain server's speed:", result.speedup)
         print(shlex.join(result.command))
     elif export:
-        print_command(_written(config, folder), export.name, export, config.engine, folder.path)
-
-
-def _load_model(config: TrainConfig, base: BaseDescription, world: World) -> BaseModel:
-    if not (needs_blocks(config) or config.server):  # it had looked like a pure replay
-        check_memory(config, world, blocks=True)
-    model = open_base(config, world)
-    model.share_weights(base)
-    if config.smoke_test != "none":
-        _smoke_test(model, config.smoke_test or "chat", LocalRunner(lambda: model))
-    return model
-
-
-def _smoke_test(base: BaseDescription, kind: str, runner: Runner) -> None:
-    prompt = Prompt.from_text(SMOKE_PROMPTS[kind]).tokens(base.tokenizer, raw=kind == "code")
-    turn = Turn(prompt, min(SMOKE_TOKENS, base.context_length - len(prompt)), temperature=0)
-    trace = runner.generate([Request([turn], [0])], (), top_k=1)
-    answer = base.tokenizer.decode(trace.tokens[trace.mask].tolist(), skip_special_tokens=True)
-    log.info("Smoke test: %s\n%s\n", SMOKE_PROMPTS[kind], answer)
+        print_command(served(), export.name, export, config.engine, folder.path)

@@ -19,6 +19,7 @@ FIGURES = {
     "speedup": "Speed-up over plain decoding, with our tree and lookup",
     "mismatches": "Greedy answers that differ from plain decoding",
     "prompts": "Prompts",
+    "on": "Measured on",
     "temperature": "Temperature",
     "device": "Device",
 }

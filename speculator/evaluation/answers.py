@@ -1,10 +1,12 @@
 """One prompt's answer with all that is measured of it: decoded and timed, or generated in a batch and only scored."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fms_fsdp.backends.devices import upload
@@ -13,11 +15,12 @@ from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.general import GeneralModel
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.data.stream.prefixes import Prefixes
 from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
-from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Drafter
 from speculator.evaluation.figures import Answer
+from speculator.training.objective.alignment import align
 
 # A prompt's tokens, and how to answer it.
 Question = tuple[list[int], Sampling]
@@ -26,29 +29,36 @@ PlainDecoder = Callable[[list[int], Sampling], Any]
 RACE_PROMPTS, CLEARLY_SLOWER = 4, 1.15
 WARM_UP_TOKENS = 8  # enough for the plain forward pass to be captured
 UNTIMED_ROWS, UNTIMED_TOKENS = 32, 32768
+HEAD_ROWS = 512
 # Two logits tie if they differ by at most this many times their dtype's relative precision.
 TIE = 2
 Generate = Callable[[Sequence[Request], Iterable[int], int], Trace]
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def chain_lengths(drafter: Drafter, prompt: list[int], answer: list[int], features: Tensor) -> list[int]:
-    """How many tokens each verification gives in an engine, which drafts the likeliest token at each depth."""
-    text, cache = upload(torch.tensor(prompt + answer), features.device), DraftCache()
-    dtype = next(drafter.parameters()).dtype
-    lengths, observed, known = [], 0, len(prompt) + 1
-    while known < len(text):
-        cache.move_to(known, new := features[observed : known - 1].to(dtype))
-        state = drafter.begin(cache, text[observed:known], new)
-        accepted = 0
-        for depth, token in enumerate(text[known:-1][: drafter.shape.depth]):
-            if depth:
-                state = drafter.advance(cache, state, text[known + depth - 1, None], depth)
-            if drafter.vocabulary[drafter.logits(state["output"], depth).argmax(-1)] != token:
-                break
-            accepted += 1
-        lengths.append(accepted + 1)
-        observed, known = known - 1, known + accepted + 1
+    """How many tokens each verification gives in an engine, which drafts the likeliest token at each depth.
+
+    Only drafts that follow the text count, so all are made at once, as in training.
+    """
+    if len(answer) < 2:
+        return []
+    text, count, depth = torch.tensor([prompt + answer]), len(answer) - 1, drafter.shape.depth
+    features = F.pad(features[: text.shape[1] - 1], (0, 0, 0, 1))[None].to(next(drafter.parameters()).dtype)
+    states = dict(zip(drafter.aux_layers or [FINAL], features.chunk(len(drafter.aux_layers) or 1, dim=-1)))
+    batch = align(Trace(text, text * 0, torch.arange(text.shape[1])[None] >= len(prompt), states), depth)
+    outputs, accepted = drafter.unroll(batch.trace, batch.anchors(features.device))[0], torch.zeros(count).long()
+    for level in range(depth):
+        # The answer's last token is the base model's own.
+        reached = ((accepted == level) & (torch.arange(count) + level < count - 1)).nonzero()[:, 0]
+        for some in filter(len, reached.split(HEAD_ROWS)):
+            best = drafter.logits(outputs[upload(some, outputs.device), level], level).argmax(-1)
+            accepted[some] += drafter.vocabulary[best].cpu() == batch.tokens[0, some, level + 1]
+    lengths: list[int] = []
+    at, each = 0, accepted.tolist()
+    while at < count:
+        lengths.append(each[at] + 1)
+        at += lengths[-1]
     return lengths
 
 
@@ -75,22 +85,30 @@ def timed_answers(base: BaseModel, strategy: Strategy, questions: list[Question]
 
 
 def untimed_answers(
-    generate: Generate, vocab_size: int, strategy: Strategy, questions: list[Question]
+    generate: Generate, vocab_size: int, strategy: Strategy, questions: list[Question], baselines: Mapping[str, Drafter]
 ) -> Iterator[tuple[int, Answer]]:
-    """Generate the answers in batches, which is several times quicker, and draft along them."""
+    """Generate the answers in batches, which is several times quicker, and draft along them, with the baselines too."""
+    layers = {FINAL, *strategy.aux_layers, *(layer for each in baselines.values() for layer in each.aux_layers)}
+    cuts = Prefixes(np.array(prompt) for prompt, _ in questions).cuts
     longest = max(len(prompt) + how.max_new_tokens for prompt, how in questions)
     size = min(UNTIMED_ROWS, max(UNTIMED_TOKENS // longest, 1))
     # A batch is padded to its longest prompt.
     by_length = sorted(range(len(questions)), key=lambda number: len(questions[number][0]))
     for numbers in (by_length[start : start + size] for start in range(0, len(questions), size)):
         batch = [questions[number] for number in numbers]
-        requests = [Request([Turn(prompt, how.max_new_tokens, how.temperature)], [how.seed]) for prompt, how in batch]
+        requests = [
+            Request([Turn(prompt, how.max_new_tokens, how.temperature)], [how.seed], cuts(np.array(prompt)))
+            for prompt, how in batch
+        ]
         how = batch[0][1]
         top_k = 1 if not how.temperature else how.top_k if how.top_k > 0 else vocab_size
-        trace = generate(requests, {FINAL, *strategy.aux_layers}, top_k)
-        for number, tokens, mask, features in zip(numbers, trace.tokens, trace.mask, strategy.features(trace.states)):
-            prompt = questions[number][0]
-            yield number, _scored(strategy, prompt, list(replay(strategy, prompt, tokens[mask].tolist(), features)))
+        trace = generate(requests, layers, top_k)
+        for row, number in enumerate(numbers):
+            prompt, answer = questions[number][0], trace.tokens[row, trace.mask[row]].tolist()
+            states = {layer: each[row] for layer, each in trace.states.items()}
+            scored = _scored(strategy, prompt, list(replay(strategy, prompt, answer, strategy.features(states))))
+            passes = {name: len(chain_lengths(x, prompt, answer, x.features(states))) for name, x in baselines.items()}
+            yield number, replace(scored, baseline_passes=passes)
 
 
 def _timed(

@@ -50,6 +50,18 @@ def training_chart(runs: dict[str, list[Metrics]]) -> bytes:
     return _svg(figure)
 
 
+def updates_chart(lengths: dict[int, dict[str, float | None]]) -> bytes:
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    axes = figure.subplots()
+    for name in next(iter(lengths.values())):
+        known = {number: length for number, own in lengths.items() if (length := own[name])}
+        axes.plot(list(known), list(known.values()), "o-", label=name)
+    axes.set(xlabel="update", ylim=(1, None))
+    axes.locator_params(axis="x", integer=True)
+    axes.set_title("Acceptance length on new held-out conversations", loc="left")
+    return _svg(figure)
+
+
 def category_chart(result: Evaluation) -> bytes:
     rows = {**result.categories, "all": result}
     figure = Figure(figsize=(10, 1.4 + 0.5 * len(rows)), layout="constrained")

@@ -24,6 +24,7 @@ class Answer:
     plain_seconds: dict[str, float] = field(default_factory=dict)  # by decoder, for as many tokens as this answer has
     mismatch: dict[str, Any] | None = None
     checked_against: str | None = None
+    baseline_passes: dict[str, int] = field(default_factory=dict)  # of other drafters' chains, by name
 
 
 def figures_of(answers: Sequence[Answer], baseline: str | None, greedy: bool) -> dict[str, Any]:

@@ -15,9 +15,15 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.folders import replace_text
 from fms_fsdp.options import parse
 from speculator.drafters.stored import read_speculator
-from speculator.evaluation.charts import category_chart, training_chart
+from speculator.evaluation.charts import category_chart, training_chart, updates_chart
 from speculator.evaluation.engine_sections import bench_section, forecast_section, tuning_outcome, tuning_section
-from speculator.evaluation.sections import evaluation_section, outcome
+from speculator.evaluation.sections import (
+    comparison_section,
+    evaluation_section,
+    outcome,
+    update_lengths,
+    updates_section,
+)
 from speculator.evaluation.stored_figures import (
     Bench,
     Evaluation,
@@ -34,6 +40,7 @@ from speculator.export import formats_for
 from speculator.export.serving import serving_command, tune_command
 from speculator.settings.train import TrainConfig
 from speculator.storage.run_folder import RunFolder
+from speculator.storage.updates import Ending, endings_of
 
 log = logging.getLogger(__name__)
 Stored = TypeVar("Stored")
@@ -51,6 +58,7 @@ class Run:
     benches: list[Bench]
     tuning: Tuning | None
     forecast: Forecast | None
+    updates: dict[int, Ending]
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -66,7 +74,7 @@ class Run:
         result = read_evaluation(folder.evaluation) if folder.evaluation.exists() else None
         benches = [bench for file in sorted(path.glob("bench*.json")) if (bench := _optional(file, read_bench))]
         in_engine = _optional(folder.tuning, read_tuning), _optional(folder.forecast, read_forecast)
-        return cls(path, settings, lines, result, benches, *in_engine)
+        return cls(path, settings, lines, result, benches, *in_engine, endings_of(folder))
 
     @property
     def outcome(self) -> str:
@@ -145,6 +153,9 @@ def write_report(runs: list[Run], output: Path, benches: Sequence[Bench] = ()) -
         tuning_section=tuning_section,
         join=shlex.join,
         evaluation_section=evaluation_section,
+        comparison_section=comparison_section,
+        updates_section=updates_section,
+        over_updates=lambda run: _embedded(updates_chart({n: update_lengths(x) for n, x in run.updates.items()})),
         training=_embedded(training),
         categories=[_embedded(category_chart(run.result)) if run.result else None for run in runs],
     )

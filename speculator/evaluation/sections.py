@@ -1,12 +1,14 @@
 """What is said of an evaluation. The terminal and the HTML report show the same sections."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from speculator.decoding.model_sampling import left_out_sentence
 from speculator.drafters.model_card import printable
+from speculator.evaluation.comparison import HELD_OUT, LOOKUP, START, Comparison
 from speculator.evaluation.stored_figures import TITLES, Evaluation
+from speculator.storage.updates import Ending
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,10 @@ class Section:
 
 def outcome(result: Evaluation) -> str:
     before = result.chain_acceptance_length_before
-    change = f" (from {before:.2f} tokens a pass with the model's own head)" if before else ""
+    change = f" (from {before:.2f} at its start)" if before else ""
+    where = f" on {result.on}" if result.on == HELD_OUT else ""
     acceptance = (
-        f"Acceptance length {result.chain_acceptance_length:.2f}{change}. "
+        f"Acceptance length {result.chain_acceptance_length:.2f}{change}{where}. "
         f"With our tree and lookup, {result.acceptance_length:.2f}"
     )
     if result.speedup is None:
@@ -43,7 +46,7 @@ def outcome(result: Evaluation) -> str:
 
 def evaluation_section(result: Evaluation) -> Section:
     sampling = f"temperature {result.temperature:g}" if result.temperature else "greedy"
-    conditions = f"{result.prompts} prompts, up to {result.max_new_tokens} new tokens each, {sampling}."
+    conditions = f"{result.prompts} {result.on}, up to {result.max_new_tokens} new tokens each, {sampling}."
     rows = [
         {"": name} | {title: cell(getattr(figures, key)) for key, title in TITLES.items()}
         for name, figures in [*result.categories.items(), ("all", result)]
@@ -70,6 +73,48 @@ def _evaluation_remarks(result: Evaluation) -> Iterator[str]:
         yield f"Our decoder gave {result.tokens_per_second:.1f} tokens/s. The faster plain one was {result.baseline}."
 
 
+def comparison_section(comparisons: Sequence[Comparison]) -> Section:
+    rows = [
+        {
+            "on": f"{each.prompts} {each.on}",
+            "beside": each.baseline,
+            "acceptance length": cell(each.acceptance_length),
+            "theirs": cell(each.baseline_acceptance_length),
+            "difference": cell(each.difference, each.interval),
+            "verdict": each.verdict,
+        }
+        for each in comparisons
+    ]
+    beaten = any(each.baseline == LOOKUP and each.loses() for each in comparisons)
+    remarks = ["N-gram lookup is ahead here, and needs no drafter. `speculator tune` tries it in the engine."] * beaten
+    return Section("Compared", "along the same answers, with 95% intervals of the difference.", rows, remarks)
+
+
+def updates_section(endings: Mapping[int, Ending]) -> Section:
+    rows = []
+    for number, ending in endings.items():
+        new = next((Comparison(**x) for x in ending.comparisons if (x["on"], x["baseline"]) == (HELD_OUT, START)), None)
+        lengths = update_lengths(ending)
+        rows.append(
+            {"update": str(number), "date": ending.date[:10], "conversations": f"{ending.conversations:,}"}
+            | {name: cell(length) for name, length in lengths.items()}
+            | {"difference": cell(new.difference, new.interval) if new else "-", "outcome": ending.outcome}
+        )
+    remarks = [f"Update {number}: {x.reason}" for number, x in [*endings.items()][-3:] if x.outcome != "served"]
+    return Section("Updates", "the acceptance length on each one's new held-out conversations.", rows, remarks)
+
+
+def update_lengths(ending: Ending) -> dict[str, float | None]:
+    """By what they are of."""
+    own = {x["baseline"]: x for x in ending.comparisons if x["on"] == HELD_OUT}
+    theirs = {name: own.get(name, {}).get("baseline_acceptance_length") for name in (START, LOOKUP)}
+    return {
+        "its drafter": own.get(LOOKUP, {}).get("acceptance_length"),
+        "the one before": theirs[START],
+        LOOKUP: theirs[LOOKUP],
+    }
+
+
 def by_position(shares: Sequence[float]) -> str:
     return f"Acceptance rate at each draft position: {', '.join(f'{share:.0%}' for share in shares)}."
 
@@ -83,4 +128,5 @@ def cell(value: float | None, interval: Sequence[float] | None = None) -> str:
 def summary(figures: dict[str, Any]) -> str:
     """An evaluation, for the terminal."""
     result = Evaluation.model_validate(figures)
-    return f"{evaluation_section(result)}\n\n{outcome(result)}"
+    compared = [comparison_section(result.comparisons)] if result.comparisons else []
+    return "\n\n".join(str(part).rstrip() for part in (evaluation_section(result), *compared, outcome(result)))

@@ -10,6 +10,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, read_json
 from fms_fsdp.metrics import read_metrics
 from speculator.engines.served import Draft
+from speculator.evaluation.comparison import Comparison
 
 log = logging.getLogger(__name__)
 EVALUATION_VERSION, BENCH_VERSION, TUNING_VERSION, FORECAST_VERSION = 1, 1, 1, 1
@@ -66,6 +67,8 @@ class Evaluation(Figures):
     context_lengths: list[Context] = []
     intervals: Intervals = {}
     generation_config_left_out: dict[str, Any] = {}
+    on: str = "prompts"
+    comparisons: list[Comparison] = []
 
 
 class Speeds(BaseModel):

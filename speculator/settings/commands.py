@@ -43,8 +43,14 @@ class DecodeSettings(SamplingSettings, ModelSettings):
 class EvaluateConfig(PromptSettings, DecodeSettings):
     """Measure acceptance length, speed-up and mismatches. The base model is remembered; --model_path overrides it."""
 
-    timed: bool = option(
-        True, "False measures acceptance alone, from batched answers, several times sooner.", section="Measuring"
+    baseline: str | None = option(
+        None,
+        "Another speculator, to draft along the same answers. The exit status is 3 unless ours is shown to be better.",
+        section="Measuring",
+    )
+    timed: bool | None = option(
+        None,
+        "False measures acceptance alone, from batched answers, several times sooner. Unset: true without --baseline.",
     )
     output: str | None = option(None, "Write the figures and the answers to this JSON file.")
 
@@ -171,6 +177,17 @@ class ReportConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RollbackConfig:
+    """Serve again the drafter that a run's latest update replaced. Name the run folder after the command."""
+
+    run: tuple[str, ...] = option(MISSING, "The run folder.", positional=True)
+
+    def __post_init__(self) -> None:
+        if len(self.run) != 1:
+            raise UserError("Name one run folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlanConfig(TrainConfig):
     """Estimate a run's mesh, memory, traffic and tokens from the model's config.
 
@@ -201,5 +218,6 @@ COMMANDS: dict[str, Any] = {
     "capture": CaptureConfig,
     "plan": PlanConfig,
     "report": ReportConfig,
+    "rollback": RollbackConfig,
     "vllm": VllmConfig,
 }

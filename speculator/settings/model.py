@@ -116,11 +116,14 @@ class ServerSettings:
     server_model: str | None = per_launch(None, "The model's name on a server that has several.")
     server_concurrency: int | None = per_launch(
         None,
-        "Requests that each rank keeps in flight. Unset: 256, or 32 in all if the server has a drafter.",
+        "Most requests that each rank has in flight; fewer while the server is busy. Unset: 256, or 32 in all if the "
+        "server has a drafter.",
         low=1,
         high=4096,
     )
-    server_timeout: float = per_launch(600.0, "Seconds that the server may go without answering any request.", above=0)
+    server_timeout: float | None = per_launch(
+        None, "Seconds that the server may go without answering any request. Unset: 600, or 30 if it is down.", above=0
+    )
     server_layers: tuple[int, ...] = per_launch(
         (), "The layers that a vLLM extracts, if `speculator vllm` did not write its command.", low=0
     )

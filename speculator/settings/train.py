@@ -33,6 +33,13 @@ class DataSettings(DataOptions):
     corpus_tokens: int | None = extensible(
         "Tokens that the model generates when there is no --data_path.", low=1, of_text=True
     )
+    example_prompts: str | None = option(
+        None,
+        "A few of your prompts, in any form that `prepare` reads. The model writes its corpus like them.",
+        of_text=True,
+    )
+    system_prompt: str | None = option(None, "A text file with the system prompt for that corpus.", of_text=True)
+    tools: str | None = option(None, "A JSON file with the list of tools for that corpus.", of_text=True)
     corpus_int8: bool | None = option(
         None,
         "On a CPU, generate that corpus with the model in 8 bits. Unset: with --minutes, where that is quicker. "
@@ -54,6 +61,10 @@ class DataSettings(DataOptions):
     resuming_dataset: bool = option(False, "Go on from the data position of the checkpoint in --ckpt_load_path.")
     logical_shards: int | None = needless("any number of ranks reads the same rows")
     num_workers: int | None = needless("rows are read straight from memory-mapped files")
+
+    @property
+    def has_examples(self) -> bool:
+        return bool(self.example_prompts or self.system_prompt or self.tools)
 
 
 @dataclass(frozen=True)
@@ -110,8 +121,12 @@ class OutputSettings:
         "The prompt that the base model answers first. Unset: chat, if the run needs the model's blocks at all.",
         choices=("chat", "code", "none"),
     )
-    evaluate: bool = per_launch(True, "End by measuring the speculator on the built-in prompts, and in any --engine.")
-    eval_prompts: int = per_launch(16, "Prompts in that measurement.", low=1)
+    evaluate: bool = per_launch(
+        True, "End by measuring the speculator, on your held-out chats or the built-in prompts, and in any --engine."
+    )
+    eval_prompts: int | None = per_launch(
+        None, "Prompts in that measurement. Unset: 16, and 64 of your chats for what is not timed.", low=1
+    )
     eval_tokens: int = per_launch(128, "New tokens for each of them.", low=2)
     use_profiler: bool = per_launch(False, "Write a torch profiler trace of a few steps to the run folder.")
     profiler_rank0_only: bool = per_launch(True, "Profile only the first rank.")
@@ -140,6 +155,9 @@ class TrainConfig(
     ModelSettings,
 ):
     """Train a speculator, measure it, and write it to the run folder. Running the command again resumes.
+
+    Once it has finished, the same command on logs that have grown makes an update. That exits with status 3 unless its
+    drafter is shown to be better, and so takes the served one's place.
 
     Settings that are left unset are sized for the model, the machine and --minutes.
     """

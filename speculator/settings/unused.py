@@ -11,19 +11,18 @@ from speculator.settings.train import TrainConfig
 
 log = logging.getLogger(__name__)
 READING = "file_type", "col_name", "weights", "bos_token", "eos_token", "bol_token", "eol_token", "strip_tokens"
+EXAMPLES = "example_prompts", "system_prompt", "tools"
 # In training, these have an effect only with the flag that they stand beside.
 ONLY_WITH = {
     "use_dummy_dataset": ("vocab_size",),
-    "data_path": READING,
     "ckpt_load_path": ("resuming_dataset",),
-    "evaluate": ("eval_prompts", "eval_tokens"),
     "use_profiler": ("profiler_rank0_only",),
     "tracker": ("tracker_dir", "tracker_project_name", "tracker_run_id"),
 }
 # And these only without it.
 NOT_WITH = {
-    "use_dummy_dataset": ("datasets", "regenerate", "corpus_tokens", "corpus_int8", *READING),
-    "data_path": ("corpus_tokens",),
+    "use_dummy_dataset": ("datasets", "regenerate", "corpus_tokens", "corpus_int8", *READING, *EXAMPLES),
+    "data_path": ("corpus_tokens", *EXAMPLES),
     "init_from": ("ckpt_load_path", "resuming_dataset"),
 }
 
@@ -62,6 +61,10 @@ def _unused(config: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
 def _unused_in_training(config: TrainConfig) -> Iterator[tuple[str, tuple[str, ...]]]:
     yield from ((f" with --{flag}", names) for flag, names in NOT_WITH.items() if getattr(config, flag))
     yield from ((f" without --{flag}", names) for flag, names in ONLY_WITH.items() if not getattr(config, flag))
+    if not config.data_path:
+        yield " without --data_path", tuple(x for x in READING if not (x == "col_name" and config.example_prompts))
+    if not (config.evaluate or config.data_path):  # an update is always measured
+        yield " without --evaluate", ("eval_prompts", "eval_tokens")
     if config.corpus_int8 and (config.data_path or config.server):  # false still tells which stored states to replay
         yield f" with --{'data_path' if config.data_path else 'server'}", ("corpus_int8",)
     if config.loss == "ce":

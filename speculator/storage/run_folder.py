@@ -34,11 +34,18 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.checkpoint_request = path / "do_ckpt"
         self.speculator = path / "speculator"
+        self.held_out = path / "held_out.jsonl"  # prompts of the user's that it was not trained on
+        self.updates = path / "updates"
         self.evaluation = path / "evaluation.json"
         self.forecast = path / "forecast.json"
         self.tuning = path / "tune.json"
         self.serving = path / "serving"  # what `tune` gives the engine, and the engine's logs
         self.report = path / "report.html"
+
+    @property
+    def previous(self) -> "RunFolder":
+        """Holds the speculator and the export that the latest update replaced."""
+        return RunFolder(self.updates / "previous")
 
     @classmethod
     def of(cls, config: TrainConfig) -> "RunFolder":

@@ -131,7 +131,8 @@ def _give_account(plan: Plan, data: TrainingData, position: Position) -> None:
         )
     if (left := plan.clock.left()) > plan.seconds_allowed / 10:
         log.info(
-            "Training ended %.1f minutes early: past %d epochs the drafter would memorise its text. Give more text.",
+            "Training ended %.1f minutes early: past %d epochs the drafter would memorise its text. Give more text, "
+            "or a few prompts as --example_prompts.",
             left / 60,
             MOST_EPOCHS,
         )

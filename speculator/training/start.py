@@ -169,6 +169,12 @@ def choose_start(
     return replace(start, settings=unused_flags(given, start.family, start.shape) | start.settings)
 
 
+def trained_start(base: BaseDescription, config: TrainConfig, trained: Drafter) -> Drafter | None:
+    """The drafter that a run began from, as it was, if that was trained already."""
+    speculator, _ = _existing(base, config, quiet=True)
+    return speculator.drafter if speculator else trained.pretrained(base, trained.shape)
+
+
 def _existing(base: BaseDescription, config: TrainConfig, quiet: bool) -> tuple[Speculator | None, int]:
     """The speculator that the flags name, and the row of the data to start from."""
     if config.init_from:

@@ -10,7 +10,7 @@ from tiny import SMALL_RUN, save_tiny, stock_answer
 from transformers import AutoTokenizer
 
 from speculator.cli import main
-from speculator.commands.train import SMOKE_PROMPTS, SMOKE_TOKENS
+from speculator.commands.job import SMOKE_PROMPTS, SMOKE_TOKENS
 from speculator.decoding.tree import Tree
 
 

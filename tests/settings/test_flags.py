@@ -196,7 +196,7 @@ def test_either_recipe_goes_with_a_step_count_or_a_time_budget():
 
 def test_a_pure_replay_loads_no_block(short_run, train, tmp_path, monkeypatch):
     blocks, build = [], LlamaDecoderLayer.__init__
-    monkeypatch.setattr("speculator.commands.train.open_base", lambda *_: pytest.fail("The model was loaded."))
+    monkeypatch.setattr("speculator.commands.job.open_base", lambda *_: pytest.fail("The model was loaded."))
     monkeypatch.setattr(
         LlamaDecoderLayer, "__init__", lambda self, *a, **k: build(self, *a, **k) or blocks.append(self)
     )

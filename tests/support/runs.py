@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from tiny import VOCAB_SIZE, save_tiny
 
 from speculator.cli import main
+from speculator.commands import job
 from speculator.commands import train as train_command
 from speculator.training.loop import Loop
 
@@ -91,7 +92,7 @@ def strike(kind, loop):
 
 def skip_slow_extras():
     """The smoke test and the report would take longer than the training."""
-    train_command.SMOKE_TOKENS, train_command.write_report = 4, lambda *_: None
+    job.SMOKE_TOKENS, train_command.write_report = 4, lambda *_: None
 
 
 def work(flags, mishap=None):

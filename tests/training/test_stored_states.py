@@ -11,7 +11,7 @@ from tiny import save_tiny, tiny_model
 
 from fms_fsdp.data.stream.index import answer_starts
 from fms_fsdp.data.stream.shards import Shard, read_shard, write_shard
-from speculator.commands import train as train_command
+from speculator.commands import job
 from speculator.training.plan.drafter_flags import every_family_layers
 
 REPLAY = {
@@ -62,7 +62,7 @@ def test_a_damaged_shard_of_another_runs_is_named(halfway, train, refusal, tmp_p
 
 
 def test_a_replay_loads_no_block(finished, halfway, train, tmp_path, monkeypatch):
-    monkeypatch.setattr(train_command, "open_base", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(job, "open_base", lambda *_: pytest.fail("the model was loaded"))
     torch.testing.assert_close(train(halfway, **REPLAY)[0], finished[1], atol=0, rtol=0)
     assert len(train(tmp_path / "next", **REPLAY, data_path=halfway / "corpus")[1]) == 4
 
@@ -107,7 +107,7 @@ def test_states_are_replayed_only_if_they_were_computed_as_asked(
     config = json.loads((model / "config.json").read_text())
     config["rope_parameters"]["rope_theta"] = rope
     (model / "config.json").write_text(json.dumps(config))
-    with patch.object(train_command, "open_base", side_effect=train_command.open_base) as loading:
+    with patch.object(job, "open_base", side_effect=job.open_base) as loading:
         train(tmp_path / "run", **REPLAY, **flags, model_path=model, data_path=tmp_path / "corpus")
     said = capsys.readouterr().err
     assert loading.called == bool(objection)

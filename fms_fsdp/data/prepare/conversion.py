@@ -2,23 +2,24 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.options import DataOptions
+from fms_fsdp.data.prepare.conversations import Conversations
 from fms_fsdp.data.prepare.encoding import Encoder, add_turn, check_embedded
 from fms_fsdp.data.prepare.summary import Summary, marked, tally
-from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.read.bad_rows import BadRow, Skips
 from fms_fsdp.data.read.files import source_files, training_split
 from fms_fsdp.data.read.text import TEXT_PIECE, pieces
 from fms_fsdp.data.rows.columns import LONGEST_CHAT
 from fms_fsdp.data.rows.examples import Chat, Ids, Rendering, Text
 from fms_fsdp.data.rows.records import Record, is_running_text, read_records
 from fms_fsdp.data.stream.delimiters import Delimiters
-from fms_fsdp.data.stream.shards import Document
+from fms_fsdp.data.stream.shards import Document, is_shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 
@@ -30,6 +31,9 @@ CHUNK_ROWS = 16_384
 CHUNK_CHARACTERS = 8 << 20
 # The tokenizer's results take a hundred bytes for each token, so it gets far less than a chunk at once.
 BATCH_CHARACTERS = 1 << 20
+# A source is searched for conversations if any file has a chat among so many first rows.
+SAMPLED_ROWS = 100
+PREVIEWED = 1000  # rows past those that are shown, in which a request may be repeated
 # Later turns draw their seeds from ranges of their own.
 _TURN_STRIDE = 1 << 32
 
@@ -48,10 +52,32 @@ class Converter:
         self.template = Template(self.tokenizer)
         self.encoder = Encoder(self.tokenizer, Delimiters.of(self.options, self.tokenizer), self.context_length)
 
-    def records(self, files: list[Path]) -> Iterator[Record]:
-        col_name, vocab_size = self.options.col_name, len(self.tokenizer)
+    def conversations(self, files: list[Path], earlier: Sequence[Path] | None = None) -> Conversations | None:
+        """With `earlier` shards the files are the latest of a log, where a burst of bad rows must not stop the job."""
+        col_name = self.options.col_name
+
+        def rows() -> Iterator[Record]:
+            tables = (path for path in files if not (is_running_text(path, col_name) or is_shard(path, col_name)))
+            firsts = (record for path in tables for record in itertools.islice(self._read(path), SAMPLED_ROWS))
+            if earlier is not None or any(isinstance(record.example, Chat) for record in firsts):
+                skips = Skips()
+                for record in self._read(*files):
+                    skips.count(record.path, record.place, record.fault)
+                    if earlier is None and not skips.rows % CHUNK_ROWS:
+                        skips.check(self.options.data_path)
+                    yield record
+
+        found = Conversations.find(rows(), earlier or ())
+        return found if found.parts else None
+
+    def _read(self, *files: Path) -> Iterator[Record]:
         # Asking for new answers to a named column of text can only mean that it holds prompts.
-        for record in read_records(*files, col_name=col_name, text_is_prompt=self.regenerate and bool(col_name)):
+        col_name = self.options.col_name
+        return read_records(*files, col_name=col_name, text_is_prompt=self.regenerate and bool(col_name))
+
+    def records(self, files: list[Path], conversations: Conversations | None = None) -> Iterator[Record]:
+        vocab_size, records = len(self.tokenizer), self._read(*files)
+        for record in records if conversations is None else conversations.joined(records):
             match record.example:
                 case Ids(tokens) if not 0 <= tokens.min() <= tokens.max() < vocab_size:
                     raise UserError(
@@ -81,7 +107,8 @@ class Converter:
     def preview(self, count: int) -> tuple[list[Document], Summary]:
         """The source's first documents, and the summary of the rows that were read for them. Nothing is written."""
         documents, summary, source = list[Document](), Summary(), self.options.data_path
-        for record in self.records(training_split(source_files(source), source)):
+        files = training_split(source_files(source), source)
+        for record in self.records(files, Conversations.find(itertools.islice(self._read(*files), count + PREVIEWED))):
             made, own = self.convert([record])
             documents += made
             summary.add(own)
@@ -91,7 +118,12 @@ class Converter:
 
     def convert(self, chunk: list[Record], number: int = 0) -> tuple[list[Document], Summary]:
         """A chunk's documents, in the order of its rows. All ranks call it together, if only with an empty chunk."""
-        summary = Summary(empty=sum(not (record.example or record.fault) for record in chunk))
+        summary = Summary(
+            empty=sum(not (record.example or record.fault or record.left_out) for record in chunk),
+            joined=sum(record.left_out == "joined" for record in chunk),
+            known=sum(record.left_out == "known" for record in chunk),
+            repeated=sum(record.repeated for record in chunk),
+        )
         texts = ((record, rendering) for record in chunk for rendering in self._render(record, summary))
         for batch in _batches(texts, {lambda pair: len(pair[1].text): BATCH_CHARACTERS}):
             for (record, _), documents in zip(batch, self.encoder.encode([rendering for _, rendering in batch])):
@@ -104,9 +136,10 @@ class Converter:
                 record.fault = fault
         self._answer([record for record in chunk if not record.fault], number * BATCH_SIZE, summary)
 
-        documents = [own for record in chunk if not record.fault for own in self._fitted(record.documents, summary)]
         for record in chunk:
+            record.documents = [] if record.fault else self._fitted(record.documents, summary)
             summary.skips.count(record.path, record.place, record.fault)
+        documents = [document for record in chunk for document in record.documents]
         summary.documents = len(documents)
         summary.tokens = sum(len(document["tokens"]) for document in documents)
         summary.trained_tokens = _targets(documents)

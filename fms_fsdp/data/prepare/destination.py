@@ -2,6 +2,7 @@
 
 import filecmp
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
+from fms_fsdp.data.prepare.growth import Reading
 from fms_fsdp.data.prepare.summary import Summary
-from fms_fsdp.data.stream.shards import Document, digest, is_intact, write_shard
+from fms_fsdp.data.rows.records import Record
+from fms_fsdp.data.stream.shards import digest, is_intact, write_shard
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import check_version, discard, publish, read_json, remove_partials, write_json
 
@@ -18,7 +21,7 @@ log = logging.getLogger(__name__)
 MANIFEST = "prepared.json"
 FORMAT_VERSION = 1
 # Raised when the same files come to give other tokens.
-READER_VERSION = 3
+READER_VERSION = 4
 
 
 class Manifest(BaseModel, extra="forbid"):
@@ -27,12 +30,21 @@ class Manifest(BaseModel, extra="forbid"):
     stamp: str = ""  # changes whenever the source's files do
     summary: Summary
     shards: dict[str, int]  # their sizes
+    reading: Reading = Reading()
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """Of a prepared folder, if it is finished and whole."""
+    with suppress(ValidationError):
+        return Manifest(**_read(folder / "shards" / MANIFEST))
+    return None
 
 
 class Destination:
-    def __init__(self, folder: Path, of_a_run: bool = False):
-        """A run's own folder keeps the shards of an earlier reader, since the run can resume on no others."""
-        self.folder, self._of_a_run = folder, of_a_run
+    def __init__(self, folder: Path, of_a_run: bool = False, may_grow: bool = False):
+        """A run's own folder keeps the shards of an earlier reader, since the run can resume on no others. So it does
+        if its source is a log that `may_grow`."""
+        self.folder, self._of_a_run, self.may_grow = folder, of_a_run, may_grow
         self.lock = FileLock(folder / ".prepare.lock")
         self._shards, self._work = folder / "shards", folder / ".unfinished"
         self._made = self._work / "shards"
@@ -53,22 +65,29 @@ class Destination:
         except ValidationError:
             raise UserError(f"{manifest} is damaged. Move {self._shards} away, and repeat the command.") from None
 
-    def finished(self, checksum: str = "") -> Summary | None:
-        """The summary of shards that can be reused. Without the source's checksum, its stamp must be the same."""
-        stored = self._stored
+    def finished(self, reading: Reading | None = None, has_grown: bool = False) -> Summary | None:
+        """The summary of shards that can be reused. Without a `reading` of the source, its stamp must be the same.
+
+        Those of a source that `has_grown` are taken as they are.
+        """
+        stored, self._reading = self._stored, reading or Reading()
+        checksum = digest([*reading.files.values()]) if reading else ""
         self._recipe["source"] = checksum or (stored.recipe["source"] if stored and stored.stamp == self._stamp else "")
         if not stored or (stored.reader_version != READER_VERSION and not self._of_a_run):
             return None
         # Which model would answer does not matter to data that needed no answers.
         changed = {name for name, value in stored.recipe.items() if self._recipe.get(name) != value}
-        if changed - (set() if stored.summary.answered else {"answerer"}):
+        if changed - (set() if stored.summary.answered else {"answerer"}) - ({"source"} if has_grown else set()):
             return None
         if not all(self._is_as_written(self._shards / name, size) for name, size in stored.shards.items()):
             return None
         if stored.reader_version != READER_VERSION:
             log.warning("%s is from an earlier release, which read some data differently. It is kept.", self._shards)
-        if stored.stamp != self._stamp:
-            _write(self._shards / MANIFEST, **stored.model_dump() | {"stamp": self._stamp})
+        if stored.stamp != self._stamp and not has_grown:
+            _write(
+                self._shards / MANIFEST,
+                **stored.model_dump() | {"stamp": self._stamp, "reading": self._reading.model_dump()},
+            )
         return stored.summary.model_copy(update={"reused": True})
 
     def _is_as_written(self, path: Path, size: int) -> bool:
@@ -101,11 +120,14 @@ class Destination:
         done = {number: Summary(**chunk["summary"]) for number, chunk in stored.items() if chunk}
         return {number: own for number, own in done.items() if not own.documents or is_intact(self._shard(number))}
 
-    def store(self, number: int, documents: list[Document], identity: dict[str, str], summary: Summary) -> None:
+    def store(self, number: int, records: list[Record], identity: dict[str, str], summary: Summary) -> None:
+        documents = [document for record in records for document in record.documents]
         if any("mask" in document for document in documents):  # a shard's first document decides its columns
             documents[0].setdefault("mask", np.ones(len(documents[0]["tokens"]), bool))
         if documents:
-            write_shard(self._shard(number), documents, identity)
+            write_shard(
+                self._shard(number), documents, identity, origins=[r.origin for r in records for _ in r.documents]
+            )
         _write(self._work / f"{number:07}.json", summary=summary.model_dump())
 
     def publish(self, summary: Summary) -> None:
@@ -113,7 +135,12 @@ class Destination:
         remove_partials(self._made)
         sizes = {path.name: path.stat().st_size for path in sorted(self._made.glob("*.arrow"))}
         made = Manifest(
-            reader_version=READER_VERSION, recipe=self._recipe, stamp=self._stamp, summary=summary, shards=sizes
+            reader_version=READER_VERSION,
+            recipe=self._recipe,
+            stamp=self._stamp,
+            summary=summary,
+            shards=sizes,
+            reading=self._reading,
         )
         _write(self._made / MANIFEST, **made.model_dump())
         if self._stored and self._stored.reader_version != READER_VERSION:

@@ -4,10 +4,10 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
@@ -15,16 +15,15 @@ from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.paths import dataset_sources, find_files
 from fms_fsdp.data.prepare.conversion import Converter, chunks
-from fms_fsdp.data.prepare.destination import Destination
+from fms_fsdp.data.prepare.destination import Destination, read_manifest
+from fms_fsdp.data.prepare.growth import Reading, stamp, unread
 from fms_fsdp.data.prepare.summary import Summary
-from fms_fsdp.data.read.files import format_of, is_data, is_hub_name, source_files, training_split
+from fms_fsdp.data.read.files import is_data, is_hub_name, source_files, training_split
 from fms_fsdp.data.rows.records import Record, is_running_text
-from fms_fsdp.data.stream.shards import DamagedFile, Shard, digest, is_shard, tokenizer_identity
+from fms_fsdp.data.stream.shards import Shard, digest, is_shard, tokenizer_identity
 from fms_fsdp.errors import UserError
-from fms_fsdp.folders import checksum
 from fms_fsdp.mesh import World
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 # A run of bad rows at the top of a large file says little about the rest.
 ROWS_BEFORE_JUDGING = 1000
@@ -60,18 +59,42 @@ def prepare(source: str, output: Path, tokenizer: Any, col_name: str | None = No
     return _prepare(Converter(DataOptions(source, col_name=col_name), tokenizer, **settings), Destination(output))
 
 
-def ensure_shards(options: DataOptions, output: Path, tokenizer: Any, **settings: Any) -> DataOptions:
+def unread_files(options: DataOptions, earlier: Sequence[Path]) -> list[Path] | None:
+    """Those of the source that these prepared folders have not read. None unless they are of this source's chats."""
+    source, (first, *later) = options.data_path, map(read_manifest, earlier)
+    if options.datasets or is_hub_name(source) or not (later or (first and first.summary.conversations)):
+        return None
+    files = training_split(files_of_type(source, options.file_type), source)
+    if first and not (later or first.reading.is_of(source, files)):
+        return None
+    return unread(files, [manifest.reading for manifest in (first, *later) if manifest])
+
+
+def prepare_more(
+    options: DataOptions, output: Path, earlier: Sequence[Path], tokenizer: Any, **settings: Any
+) -> Summary:
+    """As `prepare`, of only what the source has gained since the `earlier` prepared folders. That may be nothing."""
+    return _prepare(Converter(options, tokenizer, **settings), Destination(output), earlier)
+
+
+def shards_of(folders: Sequence[Path]) -> list[Path]:
+    return [path for folder in folders for path in sorted(folder.glob("shards/*.arrow"))]
+
+
+def ensure_shards(
+    options: DataOptions, output: Path, tokenizer: Any, may_grow: bool = False, **settings: Any
+) -> DataOptions:
     """Options that name shards: these, or the same pointed at what is prepared under `output`. All ranks call it."""
     converter, sources = Converter(options, tokenizer, **settings), dataset_sources(options)
-    ready = _on_leader(converter.world, lambda: [_is_ready(source, converter) for source in sources])
+    ready = converter.world.on_leader(lambda: [_is_ready(source, converter) for source in sources])
     if all(ready):
         return options
     names = tuple(re.sub(r"[^\w=]+", "-", f"{number}-{name}")[:60] for number, name in enumerate(options.datasets))
-    _on_leader(converter.world, lambda: _link(output, list(zip(names, sources, ready))))
+    converter.world.on_leader(lambda: _link(output, list(zip(names, sources, ready))))
     for source, folder, is_ready in zip(sources, [output / name for name in names] or [output], ready):
         if not is_ready:
             own = replace(converter, options=replace(options, data_path=source))
-            summary = _prepare(own, Destination(folder, of_a_run=True))
+            summary = _prepare(own, Destination(folder, True, may_grow and not names))
             if converter.world.leader:
                 log.info("%s: %s", source, summary)
     return replace(options, data_path=str(output), datasets=names, file_type="arrow")
@@ -102,50 +125,59 @@ def _link(output: Path, datasets: list[tuple[str, str, bool]]) -> None:
         raise UserError(f"{output} cannot be filled ({error}). Name another folder.") from None
 
 
-def _prepare(converter: Converter, destination: Destination) -> Summary:
+def _prepare(converter: Converter, destination: Destination, earlier: Sequence[Path] = ()) -> Summary:
     world, source, identity = converter.world, converter.options.data_path, tokenizer_identity(converter.tokenizer)
     try:
-        summary, files, done = _on_leader(world, lambda: _begin(converter, destination, identity))
+        summary, files, done = world.on_leader(lambda: _begin(converter, destination, identity, earlier))
         if summary.reused:
             return summary
-        waiting = (chunk for chunk in enumerate(chunks(converter.records(files))) if chunk[0] not in done)
+        found = world.on_leader(lambda: converter.conversations(files, shards_of(earlier) if earlier else None))
+        summary.conversations = len(found or ())
+        waiting = (chunk for chunk in enumerate(chunks(converter.records(files, found))) if chunk[0] not in done)
         with tqdm(desc="Preparing", unit="row", delay=2, leave=False, disable=None if world.leader else True) as bar:
             for number, chunk in _deal(waiting, world):
-                documents, own = converter.convert(chunk, number)
+                _, own = converter.convert(chunk, number)
                 if chunk:
-                    destination.store(number, documents, identity, own)
+                    destination.store(number, chunk, identity, own)
                 summary.add(*world.gather(own))
                 bar.update(summary.skips.rows - bar.n)
-                if summary.skips.rows >= ROWS_BEFORE_JUDGING:
+                if summary.skips.rows >= ROWS_BEFORE_JUDGING and not earlier:
                     summary.skips.check(source)
-        summary.skips.check(source)
-        if not summary.trained_tokens:
+        if not earlier:
+            summary.skips.check(source)
+        if not (summary.trained_tokens or earlier):
             raise UserError(f"{source} has no row with anything to train on. Check --col_name.\n{summary.notes()}")
-        _on_leader(world, lambda: destination.publish(summary))
+        world.on_leader(lambda: destination.publish(summary))
         return summary
     finally:
         destination.lock.release()
 
 
 def _begin(
-    converter: Converter, destination: Destination, identity: dict[str, str]
+    converter: Converter, destination: Destination, identity: dict[str, str], earlier: Sequence[Path]
 ) -> tuple[Summary, list[Path], set[int]]:
     """The summary of what is done already, the files to read, and the numbers of their finished chunks."""
     source, col_name, tokenizer = converter.options.data_path, converter.options.col_name, converter.tokenizer
     # A hub data set is known by its name, so that a resume needs no network and survives a new revision.
     local = [] if is_hub_name(source) else _inputs(converter.options, destination.folder, identity)
+    if earlier:
+        local = unread_files(converter.options, earlier) or []
     texts = [path for path in local if is_running_text(path, col_name)]
     settings = col_name, converter.regenerate, converter.context_length, converter.encoder.delimiters, len(texts)
     recipe = {**identity, "settings": digest(settings), "answerer": converter.answerer_identity}
     recipe["vocab_size"] = str(min(chat_options(tokenizer).vocab_size, len(tokenizer)))
-    destination.claim(recipe, _digest_of(local, _stamp) if local else digest(source))
+    destination.claim(recipe, digest([*map(stamp, local)] or source))
     if reused := destination.finished():
         return reused, [], set()
-    files = local or _inputs(converter.options, destination.folder, identity)
-    if reused := destination.finished(_digest_of(files, _checksum)):
+    files = _inputs(converter.options, destination.folder, identity) if is_hub_name(source) else local
+    if reused := destination.finished(reading := Reading.of(source, files)):
+        return reused, [], set()
+    has_grown = destination.may_grow and unread_files(converter.options, [destination.folder]) is not None
+    if has_grown and (reused := destination.finished(reading, has_grown)):
+        log.info("%s has changed. The run keeps to what it began with, and an update will read the rest.", source)
         return reused, [], set()
     training, done = training_split(files, source), destination.resume()
-    if len(local) > 1:
+    if len(local) > 1 or earlier:
         log.info("Reading %s", _listing(training))
     summary = Summary(other_splits=len(files) - len(training), text_files=len(set(texts) & set(training)))
     summary.add(*done.values())
@@ -162,22 +194,6 @@ def _inputs(options: DataOptions, output: Path, identity: dict[str, str]) -> lis
     return files
 
 
-def _digest_of(files: list[Path], describe: Callable[[Path], object]) -> str:
-    try:
-        return digest(list(map(describe, files)))
-    except OSError as error:
-        raise DamagedFile(error.filename or files[0].parent, error) from None
-
-
-def _stamp(path: Path) -> tuple[object, ...]:
-    status = path.stat()
-    return path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _checksum(path: Path) -> str:
-    return format_of(path) + checksum(path)
-
-
 def _deal(waiting: Iterator[tuple[int, list[Record]]], world: World) -> Iterator[tuple[int, list[Record]]]:
     """This rank's chunk of each round; an empty one if the last round does not reach it."""
     while dealt := [chunk if rank == world.rank else None for rank, chunk in zip(range(world.size), waiting)]:
@@ -187,16 +203,3 @@ def _deal(waiting: Iterator[tuple[int, list[Record]]], world: World) -> Iterator
 def _listing(files: list[Path], shown: int = 5) -> str:
     names = ", ".join(map(str, files[:shown]))
     return f"{names} and {len(files) - shown:,} more" if len(files) > shown else names
-
-
-def _on_leader(world: World, action: Callable[[], T]) -> T:
-    """The leader's result on every rank, or its refusal, so that no rank is left waiting."""
-    result: Any = None
-    try:
-        result = action() if world.leader else None
-    except UserError as error:
-        result = error
-    result = world.from_leader(result)
-    if isinstance(result, UserError):
-        raise result
-    return result

@@ -76,7 +76,7 @@ def read_examples(row: Any, col_name: str | None = None, text_is_prompt: bool = 
     if not fields:
         return []
     if logged := _logged(fields, named_columns(col_name)):
-        return logged
+        return [replace(chat, logged=True) for chat in logged if isinstance(chat, Chat)]
     main, reply = _choose(tuple(row), frozenset(fields), col_name)
     if main not in fields:
         if reply in fields:
@@ -208,6 +208,7 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
     if logs.holds_choices(fields):
         reply, fields["choices"] = "choices", {"choices": fields["choices"]}
     sglang = logs.is_from_sglang(fields.get(reply or ""))
+    is_call = reply == "choices" or isinstance(fields.get(reply or ""), dict)
     answers = logs.read_answers(fields.pop(reply), unread) if reply in fields else [[]]
     chats = [_answered(messages, given, reply) for given in answers]
 
@@ -225,7 +226,9 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
     special = not is_false(fields.pop("add_special_tokens")) if "add_special_tokens" in fields else None
     others = fields.keys() - _BESIDE_A_CHAT - logs.HARMLESS
     unread |= {name for name in others if is_set(fields[name])}
-    return [_limited(Chat(chat, tools or None, kwargs, raw, special, frozenset(unread))) for chat in chats]
+    return [
+        _limited(Chat(chat, tools or None, kwargs, raw, special, frozenset(unread), logged=is_call)) for chat in chats
+    ]
 
 
 def _limited(chat: Chat) -> Chat:

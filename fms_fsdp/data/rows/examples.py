@@ -32,6 +32,7 @@ class Chat:
     add_special_tokens: bool | None = None  # as the request says. By default, only where no template writes them
     unread: frozenset[str] = frozenset()  # the row's fields that might matter and that are not understood
     bare: bool = field(default=False, compare=False)  # the question was a column of text, perhaps a whole prompt
+    logged: bool = field(default=False, compare=False)  # the row is one call of a server
 
     @property
     def opening(self) -> int:

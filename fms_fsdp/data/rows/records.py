@@ -21,7 +21,7 @@ from fms_fsdp.data.rows.examples import Example
 from fms_fsdp.data.rows.layouts import row_on, rows_in
 from fms_fsdp.data.rows.logs import is_batch_result
 from fms_fsdp.data.rows.values import plain_name
-from fms_fsdp.data.stream.shards import DamagedFile, Document
+from fms_fsdp.data.stream.shards import DamagedFile, Document, Origin
 from fms_fsdp.errors import UserError
 
 _PROMPT_LIST = re.compile(r"((.*[^a-z])?prompts|questions)\.te?xt(\.\w+)?", re.IGNORECASE)
@@ -36,7 +36,11 @@ class Record:
     example: Example | None = None
     fault: BadRow | None = None
     category: str | None = None
-    documents: list[Document] = field(default_factory=list)  # what `prepare` has made of it so far
+    # What `prepare` has made of it so far:
+    origin: Origin | None = None
+    left_out: str | None = None  # why it has lost its example, by the name of that count in the summary
+    repeated: int = 0  # answers in its history that another row trains
+    documents: list[Document] = field(default_factory=list)
 
     @property
     def where(self) -> str:

@@ -24,6 +24,10 @@ OPEN_SHARDS = 8192
 SAMPLED_CHATS, SAMPLED_TOKENS = 4096, 20_000_000
 
 
+class NothingToDraft(UserError):
+    """The data is sound, and has no answer that is long enough."""
+
+
 class Corpus:
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Corpus:
             if not size:
                 raise UserError(f"{source} holds no .arrow shard with any tokens. Check --data_path and --datasets.")
             if not len(index.training):
-                raise UserError(
+                raise NothingToDraft(
                     f"{source} has no answer of two tokens or more within the model's context, so there is nothing to "
                     "draft. Give data with longer answers, or with shorter prompts."
                 )

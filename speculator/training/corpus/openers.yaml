@@ -79,6 +79,29 @@ questions:
   - In economics,
   - In machine learning,
 
+# After the user's own system prompt, of whose words {topic} is one.
+requests:
+  - ""
+  - Hi,
+  - Hello, I
+  - How do I
+  - How can I {topic}
+  - How long
+  - How much
+  - Can I
+  - Can you help me with {topic}
+  - Do you
+  - Is there a
+  - What is the {topic}
+  - What happens if
+  - Where
+  - Why does my
+  - My {topic}
+  - I need
+  - I have a question about {topic}
+  - I have a problem with
+  - Please
+
 # The model writes a text, and then does a task on it.
 passages:
   - "Summarize the following text:\n\nThe {topic}"

@@ -9,6 +9,7 @@ from fms_fsdp.base.generation import Enough, Finished
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.errors import UserError
+from speculator.training.corpus.examples import Examples
 from speculator.training.corpus.prompts import TOP_K, CorpusPrompts, longest_chat
 from speculator.training.plan.run_plan import Plan
 from speculator.training.traces.runner import LocalRunner, Runner
@@ -24,8 +25,11 @@ class OwnText(Text):
     def __init__(self, base: BaseDescription, runner: Runner, plan: Plan, folder: Path) -> None:
         self.folder, self.runner, config = folder, _writing_runner(runner, plan), plan.config
         self.in_8_bits = bool(config.corpus_int8) and self.runner is not runner
-        self.prompts = CorpusPrompts(base, config.answer_length, config.seed, config.answer_temperature)
-        self.longest_row = longest_chat(config.answer_length)
+        examples = Examples.read(config)
+        self.prompts = CorpusPrompts(base, config.answer_length, config.seed, config.answer_temperature, examples)
+        self.longest_row = min(
+            longest_chat(config.answer_length, examples.longest(base.tokenizer)), base.context_length
+        )
 
     def make(self, rows: range, layers: Sequence[int], finished: Finished, enough: Enough | None) -> None:
         self.runner.generate_each(list(map(self.prompts.request, rows)), finished, layers, TOP_K, enough=enough)

@@ -34,6 +34,7 @@ from fms_fsdp.optim.muon import muon_parameters
 from speculator.drafters import FAMILIES
 from speculator.drafters.interface import Anchors, Drafter
 from speculator.settings.train import TrainConfig
+from speculator.training.corpus.examples import Examples
 from speculator.training.corpus.prompts import TEMPLATE_TOKENS, latest_answer, longest_chat
 from speculator.training.objective.alignment import chunk_rows
 from speculator.training.objective.losses import WHOLE_TEACHER
@@ -106,13 +107,21 @@ class Estimate:
         if config.use_dummy_dataset:
             return Lengths(0, 0, 0, 1)
         if not config.data_path:
-            latest = TEMPLATE_TOKENS + latest_answer(config.answer_length)
-            return Lengths(latest, 0, latest + config.answer_length, CORPUS_TOKENS_PER_TARGET)
+            latest = TEMPLATE_TOKENS + self._example_tokens + latest_answer(config.answer_length)
+            per_target = CORPUS_TOKENS_PER_TARGET + self._example_tokens / config.answer_length
+            return Lengths(latest, 0, latest + config.answer_length, per_target)
         if not Path(config.data_path).expanduser().exists():
             return Lengths(longest_unanswered=config.regenerate * ASSUMED_PROMPT)
-        tokenizer = load_tokenizer(config.tokenizer_path or config.base_name(), config.trust_remote_code)
+        tokenizer = self._tokenizer()
         set_chat_options(tokenizer, config.template_text(tokenizer.chat_template), config.template_kwargs())
         return sample_lengths(config, tokenizer, config.regenerate, config.answer_length)
+
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self.config.tokenizer_path or self.config.base_name(), self.config.trust_remote_code)
+
+    @cached_property
+    def _example_tokens(self) -> int:
+        return Examples.read(self.config).longest(self._tokenizer()) if self.config.has_examples else 0
 
     @property
     def longest_prompt(self) -> int:
@@ -287,11 +296,16 @@ class Estimate:
 
     def _writing_corpus(self) -> float:
         """Beside the buffer, which takes what is left."""
-        config, longest = self.config, min(longest_chat(self.config.answer_length), self.context_length)
+        config, longest = (
+            self.config,
+            min(longest_chat(self.config.answer_length, self._example_tokens), self.context_length),
+        )
         if config.server:
             return self.blocks * self.footprint.reading(self.backend.overlapped_tokens + longest, longest, self.layers)
         requests = min(config.generation_batch_size, ceil_div(config.corpus_tokens or 2**62, config.answer_length))
-        rows, slots = self.batch(requests * config.tp_size, longest, min(MEAN_LIMIT * config.answer_length, longest))
+        rows, slots = self.batch(
+            requests * config.tp_size, longest, min(MEAN_LIMIT * config.answer_length + self._example_tokens, longest)
+        )
         return self._rounded + self._corpus_footprint.generating(rows, slots, longest, self.layers)
 
     def _generating(self, work: Work, layers: int, held: float) -> float:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from fms_fsdp.data.prompts import Prompt
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.settings.train import MINUTES, TrainConfig
@@ -35,6 +36,7 @@ class Plan:
 
     def __init__(self, given: TrainConfig, folder: RunFolder, world: World, reasons: bool = False) -> None:
         self.folder, self.world = folder, world
+        self.held_out: list[Prompt] = []  # of the user's conversations, once the data is ready
         record = world.from_leader(read_plan(folder))  # every rank reads it, so that a refusal is everyone's
         self.has_weights = world.any(folder.has_weights(record.run_id))
         if not world.any(self.has_weights or folder.has_text()):

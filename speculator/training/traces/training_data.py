@@ -3,7 +3,9 @@
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends.devices import host_memory
@@ -14,7 +16,9 @@ from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.prepare.preparation import ensure_shards
 from fms_fsdp.data.stream.corpus import Corpus
 from fms_fsdp.data.stream.rows import DummyStream, Stream, WholeChats
+from fms_fsdp.data.stream.shards import digest
 from fms_fsdp.terminal import Progress
+from speculator.settings.train import TrainConfig
 from speculator.storage.plan_file import Position, Round
 from speculator.training.corpus.answerer import answerer
 from speculator.training.corpus.writer import OwnText
@@ -24,6 +28,7 @@ from speculator.training.plan.forecast import Forecast
 from speculator.training.plan.room import Room, free_disk
 from speculator.training.plan.run_plan import DATA, Plan
 from speculator.training.traces.buffer import COMPUTED_AGAIN, Buffer
+from speculator.training.traces.held_out import prompts_of, share_for, turns_of, write_prompts
 from speculator.training.traces.provenance import objection_to
 from speculator.training.traces.runner import Runner
 from speculator.training.traces.sources import Generating, Passes, Reading, first_parts
@@ -37,23 +42,26 @@ NO_ROOM = "There is no room for the hidden states of one step, so the base model
 
 def users_corpus(base: BaseDescription, runner: Runner, plan: Plan) -> Corpus | None:
     """As shards, with its prompts answered. It must be the data that the run began with."""
-    config, temperature = plan.config, plan.config.answer_temperature
+    config, is_begun = plan.config, DATA in plan.record.facts
     if config.use_dummy_dataset:
         plan.check_matches({DATA: "dummy"})
     if config.use_dummy_dataset or not config.data_path:
         return None
-    identity = base.fingerprint, config.answer_length, config.seed, temperature
-    options = ensure_shards(
-        config,
-        plan.folder.prepared,
-        base.tokenizer,
-        regenerate=config.regenerate,
-        answer=answerer(runner, base.context_length, config.answer_length, config.seed, temperature),
-        answerer_identity=" ".join(str(part) for part in identity if part is not None),
+    may_grow, settings = is_begun and bool(config.validation_share), conversion_settings(config, base, runner)
+    options = ensure_shards(config, plan.folder.prepared, base.tokenizer, may_grow, world=plan.world, **settings)
+    opened = partial(
+        Corpus,
+        tokenizer=base.tokenizer,
+        vocab_size=base.config.vocab_size,
+        index_dir=plan.folder.index,
         context_length=base.context_length,
-        world=plan.world,
     )
-    corpus = Corpus(options, base.tokenizer, base.config.vocab_size, plan.folder.index, base.context_length)
+    corpus = opened(options)
+    # Shards with hidden states are a run's corpus, and nobody's traffic.
+    is_judged = corpus.longest_chat and not corpus.columns and config.validation_share
+    if is_judged and not is_begun and plan.given.validation_share is None:
+        plan.revise(validation_share=share_for(corpus))
+        corpus = opened(replace(options, validation_share=plan.config.validation_share))
     if corpus.cut_chats:
         log.warning(
             "%d of the chats go past the model's context of %d tokens, and are trained only up to there.",
@@ -61,7 +69,21 @@ def users_corpus(base: BaseDescription, runner: Runner, plan: Plan) -> Corpus | 
             base.context_length,
         )
     plan.check_matches({DATA: corpus.fingerprint})
+    if is_judged:
+        plan.held_out = prompts_of(turns_of(corpus, len(base.tokenizer)))
+        plan.world.on_leader(lambda: write_prompts(plan.held_out, plan.folder.held_out))
     return corpus
+
+
+def conversion_settings(config: TrainConfig, base: BaseDescription, runner: Runner) -> dict[str, Any]:
+    """Those of a Converter for the run's data."""
+    answering = config.answer_length, config.seed, config.answer_temperature
+    return {
+        "regenerate": config.regenerate,
+        "answer": answerer(runner, base.context_length, *answering),
+        "answerer_identity": " ".join(str(part) for part in (base.fingerprint, *answering) if part is not None),
+        "context_length": base.context_length,
+    }
 
 
 class TrainingData:
@@ -73,7 +95,7 @@ class TrainingData:
         self.layers = tuple({FINAL, *forecast.drafter.aux_layers})
         self.corpus = corpus = users_corpus(base, runner, plan)
         config, length = plan.config, forecast.row_length
-        as_served = bool(corpus and corpus.longest_chat and not self._has_states(corpus))
+        as_served = bool(corpus.longest_chat and not self._has_states(corpus) if corpus else config.has_examples)
         self.passes = Passes(self.world, length, self.layers, as_served)
         self.buffer: Buffer | None = None
         self._round: Round | None = None  # whose states are at hand
@@ -167,6 +189,8 @@ class TrainingData:
     def _own_text(self, room: Room, seconds: float) -> tuple[Text, supply.Sizing]:
         plan, limit, every = self.plan, self.plan.given.corpus_tokens, self.forecast.estimate.every_layer
         text = OwnText(self.base, self.runner, plan, plan.folder.corpus)
+        if examples := text.prompts.examples:
+            plan.check_matches({"the examples (a hash of them)": digest(examples.every)})
         if plan.fixed_stage1 is not None:
             limit = plan.resolve(corpus_tokens=supply.own_tokens(plan.config, plan.fixed_stage1)).corpus_tokens
         plan.check_matches({"answer_length": plan.config.answer_length} | ({"corpus_tokens": limit} if limit else {}))
