@@ -14,6 +14,7 @@ from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.parallel.tensor_parallel import joined, share
 from fms_fsdp.base.taps import Tap, tapping
 from fms_fsdp.base.trace import FINAL
+from fms_fsdp.data.stream.images import has_images
 from fms_fsdp.errors import UserError, suggest
 
 FORMAT_VERSION = 1
@@ -28,6 +29,7 @@ def capture(
     `edit(name, output)` sees one prompt's whole output, as a batch of one; what it returns takes the output's place
     in the pass. Every rank calls this with the same arguments, and gets the same result.
     """
+    base = base.seeing(any(map(has_images, prompts)))
     taps = {name: Tap(_find(base.module, name)) for name in modules}
     for number, prompt in enumerate(prompts, 1):
         if not 0 < len(prompt) <= base.context_length:

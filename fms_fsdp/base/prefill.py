@@ -19,6 +19,7 @@ from fms_fsdp.backends.devices import upload
 from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.interface import BaseModel, States
 from fms_fsdp.base.trace import FINAL, PADDING, Span, Trace, document_ends, positions_in_documents
+from fms_fsdp.data.stream.images import has_images
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def shared_prefixes(base: BaseModel, tokens: Tensor, cuts: Sequence[int], layers
 @torch.no_grad()
 def read(base: BaseModel, text: Trace, layers: Iterable[int] = ()) -> Trace:
     """`text` with its states. Under a sharded model every rank must call this together."""
+    base = base.seeing(has_images(text.tokens.numpy()))
     layers, longest = {FINAL, *layers}, base.longest_read
     is_plain = torch.equal(text.ends, document_ends(text.documents)) and not (text.documents == PADDING).any()
     with base.in_step():

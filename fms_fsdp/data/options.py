@@ -6,6 +6,7 @@ from functools import partial
 from fms_fsdp.options import changeable, option
 
 FILE_TYPES = ("auto", "arrow", "hf_parquet")
+FETCH_IMAGES = "Fetch the images that rows name by a URL. Otherwise those rows are bad."
 token = partial(option, None, low=0, may_be_empty=True)
 
 
@@ -20,6 +21,7 @@ class DataOptions:
     weights: tuple[float, ...] = option((), "Each data set's share of the targets. Unset: by size.", low=0)
     file_type: str = option("auto", "What --data_path holds.", choices=FILE_TYPES)
     col_name: str | None = option(None, "The column to read, where there is doubt.")
+    fetch_images: bool = option(False, FETCH_IMAGES)
     bos_token: int | None = token("Token put before each document of fms-fsdp shards.")
     eos_token: int | None = token("Token put after each document of fms-fsdp shards. Unset: the model's.")
     bol_token: int | None = token("Token put at the start of each row.")

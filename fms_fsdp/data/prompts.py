@@ -2,17 +2,22 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from fms_fsdp.data.chat.template import Template
 from fms_fsdp.data.prepare.encoding import check_embedded
 from fms_fsdp.data.read.bad_rows import BadRow, Skips
 from fms_fsdp.data.read.files import TEXT, format_of, source_files, training_split
+from fms_fsdp.data.read.images import Image
 from fms_fsdp.data.rows.examples import Chat, Example, Ids, Text
+from fms_fsdp.data.rows.media import with_media
 from fms_fsdp.data.rows.records import read_records
 from fms_fsdp.data.rows.values import as_text
+from fms_fsdp.data.stream.images import STORE, has_images, keys_in
 from fms_fsdp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,8 +31,13 @@ class Prompt:
     category: str | None = None
 
     @classmethod
-    def from_text(cls, text: str, category: str | None = None) -> "Prompt":
-        return cls(Chat([{"role": "user", "content": text}]), category)
+    def from_text(cls, text: str, category: str | None = None, images: Sequence[Image] = ()) -> "Prompt":
+        message = {"role": "user", "content": text}
+        return cls(Chat([with_media(message, [*images, text]) if images else message]), category)
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.content.images) if isinstance(self.content, Chat) else has_images(self.content)
 
     @property
     def text(self) -> str:
@@ -35,9 +45,11 @@ class Prompt:
 
     def tokens(self, tokenizer: Any, raw: bool = False) -> list[int]:
         try:
+            if raw and self.has_images:
+                raise BadRow("has an image, which --raw has no place for")
             if isinstance(self.content, Chat):
                 tokens = tokenizer.encode(as_text(self.text)) if raw else Template(tokenizer).prompt(self.content)
-            elif all(0 <= token < len(tokenizer) for token in self.content):
+            elif max(self.content) < len(tokenizer) and (not self.has_images or _are_stored(self.content)):
                 tokens = list(self.content)
             else:
                 raise UserError(f"The prompt {self.text[:80]} has ids outside the vocabulary. Give it as text instead.")
@@ -47,9 +59,16 @@ class Prompt:
             raise UserError(f"The prompt {self.text[:80]!r} {fault}. Correct or remove it.") from None
 
 
-def read_prompts(source: str, col_name: str | None = None, limit: int | None = None) -> list[Prompt]:
+def _are_stored(tokens: tuple[int, ...]) -> bool:
+    keys = keys_in(np.array(tokens))
+    return bool(keys) and all(key in STORE for key in keys)
+
+
+def read_prompts(
+    source: str, col_name: str | None = None, limit: int | None = None, fetch_images: bool = False
+) -> list[Prompt]:
     skips = Skips()
-    prompts = list(itertools.islice(_prompts(source, col_name, skips), limit))
+    prompts = list(itertools.islice(_prompts(source, col_name, fetch_images, skips), limit))
     skips.check(source)
     if not prompts:
         raise UserError(f"{source} holds no prompts. Give a file with one on each line, or with a prompt column.")
@@ -58,13 +77,19 @@ def read_prompts(source: str, col_name: str | None = None, limit: int | None = N
     return prompts
 
 
-def _prompts(source: str, col_name: str | None, skips: Skips) -> Iterator[Prompt]:
+def _prompts(source: str, col_name: str | None, fetch_images: bool, skips: Skips) -> Iterator[Prompt]:
     for path in training_split(source_files(source), source):
         column = col_name or ("prompt" if format_of(path) in TEXT else None)
-        for record in read_records(path, col_name=column, text_is_prompt=True):
+        for record in read_records(path, col_name=column, text_is_prompt=True, fetch_images=fetch_images):
+            prompt = _prompt(record.example, record.category) if record.example else None
+            try:
+                for image in prompt.content.images if prompt and isinstance(prompt.content, Chat) else ():
+                    image.size  # noqa: B018
+            except BadRow as fault:
+                prompt, record.fault = None, fault
             skips.count(path, record.place, record.fault)
-            if record.example:
-                yield _prompt(record.example, record.category)
+            if prompt:
+                yield prompt
 
 
 def _prompt(example: Example, category: str | None) -> Prompt:

@@ -17,7 +17,9 @@ from speculator.settings.commands import BenchConfig
 
 
 def bench(config: BenchConfig) -> None:
-    prompts = read_prompts(config.prompts or str(BUILT_IN_PROMPTS), config.col_name, config.max_prompts)
+    prompts = read_prompts(
+        config.prompts or str(BUILT_IN_PROMPTS), config.col_name, config.max_prompts, config.fetch_images
+    )
     output = output_file(config.output, is_bench) if config.output else None
     saved = read_bench(Path(config.baseline).expanduser()) if config.baseline else None
     if saved and output and output.exists() and output.samefile(Path(str(config.baseline)).expanduser()):

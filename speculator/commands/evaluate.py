@@ -20,14 +20,16 @@ from speculator.storage.locate import check_fit, find_speculator, local_folder
 
 
 def evaluate(config: EvaluateConfig) -> None:
-    prompts = read_prompts(config.prompts or str(measure.BUILT_IN_PROMPTS), config.col_name, config.max_prompts)
+    prompts = read_prompts(
+        config.prompts or str(measure.BUILT_IN_PROMPTS), config.col_name, config.max_prompts, config.fetch_images
+    )
     output = output_file(config.output, is_evaluation) if config.output else None
     if config.baseline:
         local_folder(config.baseline)  # a wrong name is refused before the model loads
     timed = not config.baseline if config.timed is None else config.timed
     with join_world(config.device) as world:
         base, speculator = open_speculator(config, world)
-        baselines = {}
+        base, baselines = base.seeing(any(prompt.has_images for prompt in prompts)), {}
         if config.baseline:
             check_fit(other := find_speculator(config.baseline, base), base)
             baselines[config.baseline] = FrozenDrafter(other.drafter, base, config.draft_tokens).unrounded

@@ -7,6 +7,9 @@ from transformers import TextStreamer
 
 from fms_fsdp.backends.timing import now
 from fms_fsdp.data.prompts import Prompt
+from fms_fsdp.data.read.bad_rows import BadRow
+from fms_fsdp.data.read.images import Image
+from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import join_world
 from speculator.commands.opening import open_speculator
 from speculator.decoding.decoder import decode, speculative_strategy
@@ -18,9 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def generate(config: GenerateConfig) -> None:
+    asked = Prompt.from_text(config.prompt, images=[_image(name) for name in config.images])
     with join_world(config.device) as world:
         base, speculator = open_speculator(config, world)
-        prompt = Prompt.from_text(config.prompt).tokens(base.tokenizer, config.raw)
+        prompt, base = asked.tokens(base.tokenizer, config.raw), base.seeing(asked.has_images)
+        base.encode_images(prompt)
         sampling = sampling_for(config, base.name)
         if config.generation_config and (ignored := left_out(base.name, sampling)):
             log.warning("%s", left_out_sentence(ignored))
@@ -40,3 +45,11 @@ def generate(config: GenerateConfig) -> None:
             if config.compare:
                 rate = sum(counts) / (now(base.device) - start)
                 log.info("\n%s: %.1f tokens/s, %d tokens in %d passes.\n", name, rate, sum(counts), len(counts))
+
+
+def _image(name: str) -> Image:
+    try:
+        (image := Image(name, may_fetch=True)).size  # noqa: B018
+    except BadRow as fault:
+        raise UserError(f"--images {fault}. Name another.") from None
+    return image

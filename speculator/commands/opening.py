@@ -13,13 +13,16 @@ from fms_fsdp.base.loading.files import ModelFiles
 from fms_fsdp.base.loading.load import load_base, load_description
 from fms_fsdp.base.loading.options import BaseOptions
 from fms_fsdp.base.loading.pretrained import explaining, find_end_tokens, load_config, load_tokenizer
+from fms_fsdp.base.loading.towers import vision_of
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.chat.vision import Vision
 from fms_fsdp.data.chat_options import ChatOptions, chat_options, set_chat_options
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.drafters import FAMILIES
+from speculator.drafters.model_card import KWARGS_FILES
 from speculator.drafters.mtp.checkpoint import find_head
 from speculator.drafters.mtp.head import MTP
 from speculator.drafters.stored import Speculator
@@ -64,10 +67,14 @@ def open_tokenizer(config: ModelSettings) -> Any:
         found = ModelFiles.named(ModelFiles.named(name).adapted_model() or name).find("generation_config.json")
         ends = find_end_tokens(GenerationConfig.from_pretrained(found.parent) if found else model_config, tokenizer)
     template = config.template_text(tokenizer.chat_template)
-    set_chat_options(tokenizer, template, config.template_kwargs(), ends, model_config.vocab_size)
-    if chat_options(tokenizer).overrides():
+    set_chat_options(tokenizer, template, config.template_kwargs(), ends, model_config.vocab_size, _vision(config))
+    if template or config.template_kwargs():
         Template(tokenizer).check()
     return tokenizer
+
+
+def _vision(config: ModelSettings) -> Vision:
+    return vision_of(config.base_name(), config.trust_remote_code, config.processor_kwargs())
 
 
 def _opened(load: Callable[[BaseOptions, World], Base], config: ModelSettings, world: World) -> Base:
@@ -75,7 +82,9 @@ def _opened(load: Callable[[BaseOptions, World], Base], config: ModelSettings, w
     given = config.chat_template or config.chat_template_kwargs
     chat = chat_options(open_tokenizer(config)) if given else ChatOptions()
     base = load(config, world)
-    set_chat_options(base.tokenizer, chat.template, chat.kwargs, base.end_tokens, base.config.vocab_size)
+    set_chat_options(
+        base.tokenizer, chat.template, chat.kwargs, base.end_tokens, base.config.vocab_size, _vision(config)
+    )
     return base
 
 
@@ -120,12 +129,14 @@ def _open_own_head(config: DecodeSettings, world: World) -> tuple[BaseModel, Spe
 def _with_chat_of(speculator: Speculator | None, config: Settings) -> Settings:
     """Chats are rendered and tokenized as they were in training, unless the flags say otherwise."""
     trained = speculator.chat if speculator else {}
-    kwargs = trained.get("chat_template_kwargs")
+    kwargs: dict[str, Any] = {
+        name: getattr(config, name) or json.dumps(trained[name]) for name in KWARGS_FILES if trained.get(name)
+    }
     return replace(
         config,
         tokenizer_path=config.tokenizer_path or (speculator.tokenizer_path if speculator else None),
         chat_template=config.chat_template or trained.get("chat_template"),
-        chat_template_kwargs=config.chat_template_kwargs or (json.dumps(kwargs) if kwargs else None),
+        **kwargs,
     )
 
 

@@ -39,6 +39,7 @@ def prepare(config: PrepareConfig) -> None:
                 Path(str(config.output)).expanduser(),
                 tokenizer,
                 col_name=config.col_name,
+                fetch_images=config.fetch_images,
                 regenerate=config.regenerate,
                 answer=_answerer(config, server, world, context_length, length),
                 answerer_identity=f"{name} {model_version(name)} {length} {config.seed}",
@@ -66,7 +67,7 @@ def _answerer(config: PrepareConfig, server: Server | None, world: World, contex
 def _show(config: PrepareConfig, count: int, tokenizer: Any, context_length: int) -> str:
     """The model is not loaded, so a remark stands where it would answer."""
     remark = [*tokenizer.encode("(the model's answer)", add_special_tokens=False), tokenizer.eos_token_id or 0]
-    options = DataOptions(config.input, col_name=config.col_name)
+    options = DataOptions(config.input, col_name=config.col_name, fetch_images=config.fetch_images)
     converter = Converter(options, tokenizer, lambda asked, _: [remark] * len(asked), context_length, config.regenerate)
     documents, summary = converter.preview(count)
     if not documents:

@@ -44,7 +44,9 @@ def tune(config: TuneConfig) -> None:
 
 def measure(config: TuneConfig, export: Path | None = None) -> Tuning:
     """`export` is that of the speculator, if it has just been written."""
-    prompts = read_prompts(config.prompts or str(BUILT_IN_PROMPTS), config.col_name, config.max_prompts)
+    prompts = read_prompts(
+        config.prompts or str(BUILT_IN_PROMPTS), config.col_name, config.max_prompts, config.fetch_images
+    )
     rounds, setup = rounds_of(prompts, config.concurrency), Setup(config)
     candidates = setup.candidates(export)
     return Tuner(setup.deployment(), rounds, config.minutes).tune(candidates, setup.title)

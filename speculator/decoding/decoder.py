@@ -16,6 +16,7 @@ from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.footprint import PREFILL_TOKENS
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL
+from fms_fsdp.data.stream.images import with_placeholders
 from fms_fsdp.errors import UserError
 from speculator.decoding.drafting import Drafting, Strategy
 from speculator.decoding.frozen_drafter import FrozenDrafter
@@ -103,7 +104,7 @@ def _passes(base: BaseModel, strategy: Strategy, prompt: list[int], end: int, pi
         drafting = Drafting(strategy)
         hidden, features = _prefill(base, strategy, prompt, cache)
         latest = Pass([picker(base.logits(hidden), [len(prompt)])(0)], 0, features)
-        text = prompt + latest.tokens
+        text = with_placeholders(prompt) + latest.tokens
         yield latest
         while len(text) < end and text[-1] not in base.end_tokens:
             past = cache.length
@@ -123,7 +124,7 @@ def _prefill(base: BaseModel, strategy: Strategy, prompt: list[int], cache: KVCa
     """The last hidden state, and the drafter's features of all. A long prompt goes in chunks."""
     tokens, positions = torch.tensor([prompt]), torch.arange(len(prompt))
     features = []
-    for part in positions.split(PREFILL_TOKENS):
+    for part in positions.split(PREFILL_TOKENS if base.splits_prompts else len(prompt)):
         visible = (part[:, None] >= positions[: part[-1] + 1])[None] if cache.length else None
         states = base.run(tokens[:, part], part[None], visible, cache, strategy.aux_layers)
         features.append(strategy.features(states)[0])
@@ -137,7 +138,7 @@ def replay(strategy: Strategy, prompt: list[int], answer: list[int], features: T
     The text does not depend on the draft, so one answer and its features serve to score any strategy.
     """
     drafting = Drafting(strategy)
-    text, known = prompt + answer, len(prompt) + 1
+    text, known = with_placeholders(prompt) + answer, len(prompt) + 1
     latest = Pass(answer[:1], 0, features[: len(prompt)])
     yield latest
     while known < len(text):

@@ -24,7 +24,10 @@ FIGURES = {
     "device": "Device",
 }
 # Not chat_template.jinja, which a tokenizer copied beside an export would bring along, and would load.
-TEMPLATE_FILE, KWARGS_FILE = "trained_chat_template.jinja", "trained_chat_template_kwargs.json"
+TEMPLATE_FILE = "trained_chat_template.jinja"
+# By flag: what a card calls them.
+KWARGS = {"chat_template_kwargs": "chat template variables", "mm_processor_kwargs": "settings of the image processor"}
+KWARGS_FILES = {flag: f"trained_{flag}.json" for flag in KWARGS}
 # Among the figures: the `engine` that `tune` ran, its `outcome` in words, and this drafter's best `settings` there.
 TUNED = "tuned"
 CARD, STARTS = "README.md", "started_from"
@@ -56,20 +59,20 @@ def write_model_card(description: dict[str, Any], folder: Path, command: str, tu
     if template := chat.get("chat_template"):
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
         paragraphs.append(f"It was trained on chats rendered with `{TEMPLATE_FILE}`, and is to be served with that.")
-    if kwargs := chat.get("chat_template_kwargs"):
-        write_json(folder / KWARGS_FILE, kwargs)
+    for flag in filter(chat.get, KWARGS):
+        write_json(folder / KWARGS_FILES[flag], chat[flag])
         paragraphs += [
-            "It was trained with these chat template variables, and is to be served with them:",
-            _code_block(json.dumps(kwargs), "json"),
+            f"It was trained with these {KWARGS[flag]}, and is to be served with them:",
+            _code_block(json.dumps(chat[flag]), "json"),
         ]
     (folder / CARD).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
 
 
 def trained_chat(folder: Path) -> dict[str, Any]:
     """What a card's folder holds of `Speculator.chat`."""
-    template, kwargs = folder / TEMPLATE_FILE, folder / KWARGS_FILE
+    template = folder / TEMPLATE_FILE
     chat = {"chat_template": template.read_bytes().decode("utf-8-sig", "replace")} if template.exists() else {}
-    return chat | ({"chat_template_kwargs": read_json(kwargs)} if kwargs.exists() else {})
+    return chat | {flag: read_json(folder / name) for flag, name in KWARGS_FILES.items() if (folder / name).exists()}
 
 
 def start_entry(name: str, card: Path | None) -> dict[str, Any]:

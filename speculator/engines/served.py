@@ -61,6 +61,7 @@ class Served:
     tokenizer: str | None = None
     template_file: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     config: Any = None  # transformers'
     concurrency: int = 1

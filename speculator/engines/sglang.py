@@ -34,6 +34,7 @@ class Sglang(Engine):
             ("--trust-remote-code", served.trust_remote_code),
             ("--chat-template", served.template_file),
             ("--default-chat-template-kwargs", served.template_kwargs),
+            ("--mm-process-config", served.processor_kwargs and {"image": served.processor_kwargs}),
             ("--lora-paths", served.adapter and f"{served.adapter.name}={served.adapter.path}"),
         )
         return joined(flags)

@@ -47,6 +47,7 @@ class Vllm(Engine):
             ("--trust-remote-code", served.trust_remote_code),
             ("--chat-template", served.template_file),
             ("--default-chat-template-kwargs", served.template_kwargs),
+            ("--mm-processor-kwargs", served.processor_kwargs),
         )
         if adapter := served.adapter:
             yield from given(

@@ -15,6 +15,7 @@ from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.general import GeneralModel
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.data.stream.images import has_images, with_placeholders
 from fms_fsdp.data.stream.prefixes import Prefixes
 from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
@@ -43,7 +44,7 @@ def chain_lengths(drafter: Drafter, prompt: list[int], answer: list[int], featur
     """
     if len(answer) < 2:
         return []
-    text, count, depth = torch.tensor([prompt + answer]), len(answer) - 1, drafter.shape.depth
+    text, count, depth = torch.tensor([with_placeholders(prompt) + answer]), len(answer) - 1, drafter.shape.depth
     features = F.pad(features[: text.shape[1] - 1], (0, 0, 0, 1))[None].to(next(drafter.parameters()).dtype)
     states = dict(zip(drafter.aux_layers or [FINAL], features.chunk(len(drafter.aux_layers) or 1, dim=-1)))
     batch = align(Trace(text, text * 0, torch.arange(text.shape[1])[None] >= len(prompt), states), depth)
@@ -114,6 +115,7 @@ def untimed_answers(
 def _timed(
     base: BaseModel, strategy: Strategy, prompt: list[int], sampling: Sampling, plain: dict[str, PlainDecoder]
 ) -> Answer:
+    base.encode_images(prompt)
     start = now(base.device)
     passes = list(decode(base, strategy, prompt, sampling))
     seconds = now(base.device) - start
@@ -143,7 +145,7 @@ def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer
 def _reference_logits(base: BaseModel, text: list[int], last: int) -> tuple[str, Tensor]:
     """Whose they are, and the logits of one forward pass over the text. transformers' uses none of our kernels."""
     tokens = torch.tensor([text], device=base.device)
-    if isinstance(base, GeneralModel) and not base.layout.lockstep:
+    if isinstance(base, GeneralModel) and not (base.layout.lockstep or has_images(text)):
         return "transformers", base.stock_logits(tokens, last)[0]
     hidden = base.run(tokens, torch.arange(len(text))[None])[FINAL]
     return "our own forward pass", base.logits(hidden[0, -last:])

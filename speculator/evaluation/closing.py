@@ -39,6 +39,8 @@ class Closing:
         if start or not sets:
             sets[BUILT_IN] = read_prompts(str(measure.BUILT_IN_PROMPTS), limit=self.max_prompts or FEW_PROMPTS)
         base, sampling, first = self.base, Sampling(self.max_new_tokens), next(iter(sets))
+        if isinstance(base, BaseModel):
+            base = base.seeing(any(prompt.has_images for own in sets.values() for prompt in own))
         timed = self.timed and not self.served and isinstance(base, BaseModel)
         # With no forward pass to time, the tree is as large as a chain.
         strategy = Strategy(FrozenDrafter(drafter, base), lookup=True, costs=[1.0] * (drafter.shape.depth + 1))

@@ -58,9 +58,12 @@ def evaluate(
     assert strategy.drafter is not None
     raced = [answer for answer in answers if "transformers" in answer.plain_seconds]
     categories: dict[str, list[Answer]] = {}
+    sees = any(prompt.has_images for prompt in prompts)
     for prompt, answer in zip(prompts, answers):
-        if prompt.category:
-            categories.setdefault(prompt.category, []).append(answer)
+        for name in filter(
+            None, [prompt.category, sees and ("with images" if prompt.has_images else "without images")]
+        ):
+            categories.setdefault(str(name), []).append(answer)
     dtype = str(base.embedding.dtype).removeprefix("torch.")
     return {
         "format_version": EVALUATION_VERSION,

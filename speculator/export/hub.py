@@ -18,7 +18,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import CHECKSUMS, checksum, read_json, recorded_checksums, write_json
-from speculator.drafters.model_card import CARD, IN_THIS_FOLDER, KWARGS_FILE, printable
+from speculator.drafters.model_card import CARD, IN_THIS_FOLDER, KWARGS_FILES, printable
 from speculator.drafters.stored import Speculator
 from speculator.export.serving import BASE_GGUF, served_by
 
@@ -65,7 +65,7 @@ def _contents(folder: Path, name: str, speculator: Speculator, copies: Path) -> 
     for file in checksums:
         if file.endswith(".safetensors"):
             _copy_if_header_has_paths(folder / file, copies / file)
-        elif file.endswith(".json") and file not in (*VOCABULARIES, KWARGS_FILE):
+        elif file.endswith(".json") and file not in (*VOCABULARIES, *KWARGS_FILES.values()):
             values = json.loads((folder / file).read_bytes())
             if (public := _public(values, base_model)) != values:
                 write_json(copies / file, public)

@@ -59,6 +59,7 @@ def served_by(speculator: Speculator, path: str) -> Served:
         speculator.tokenizer_path,
         template_file=f"{path}/{TEMPLATE_FILE}" if speculator.chat.get("chat_template") else None,
         template_kwargs=speculator.chat.get("chat_template_kwargs", {}),
+        processor_kwargs=speculator.chat.get("mm_processor_kwargs", {}),
         trust_remote_code=speculator.trust_remote_code,
         config=speculator.base_config,
     )

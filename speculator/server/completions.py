@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fms_fsdp.base.generation import Turn
 from fms_fsdp.base.loading.names import split_revision
+from fms_fsdp.data.stream.images import has_images
 from speculator.server.connection import ENGINES, Connection, Refused, ServerError, Transient, neutral_sampling
 from speculator.server.state_files import take_states
 from speculator.server.throttle import Throttle
@@ -73,6 +74,11 @@ class Server:
     async def complete(self, turn: Turn, top_k: int, seed: Sequence[int], with_states: bool = False) -> Completion:
         """Continue `turn.given`, which is the whole prompt."""
         self.check_context(len(turn.given) + turn.limit)
+        if has_images(turn.given):
+            raise ServerError(
+                "The data has images, whose hidden states no server gives for token ids. Start it without extraction, "
+                "so that the trainer loads the model."
+            )
 
         async def ask(internal_errors: int) -> Completion:
             # llama.cpp fails on a sample that is not valid UTF-8, and would again with the same seed.

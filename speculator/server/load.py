@@ -140,6 +140,13 @@ def _without_nulls(function: dict[str, Any]) -> dict[str, Any]:
 
 def _as_sent(message: Message) -> dict[str, Any]:
     sent = {name: message[name] for name in MESSAGE_FIELDS if name in message}
+    if "media" in message:
+        sent["content"] = [
+            {"type": "text", "text": x}
+            if isinstance(x, str)
+            else {"type": "image_url", "image_url": {"url": x.data_url()}}
+            for x in message["media"]
+        ]
     for number, call in enumerate(message.get("tool_calls", ())):
         arguments = call["function"]["arguments"]
         function = call["function"] | {"arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}

@@ -18,6 +18,7 @@ from fms_fsdp.backends import backend_of
 from fms_fsdp.base.generation import Enough, Finished, Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.data.stream.images import has_images
 from fms_fsdp.data.stream.packing import Piece, Row, pack
 from fms_fsdp.mesh import World
 from fms_fsdp.signals import stop_signalled
@@ -220,6 +221,24 @@ class TextServerRunner(ServerRunner):
 
     def read(self, rows: Sequence[Row], layers: Iterable[int], then: Iterable[Row] = ()) -> Trace:
         return self.local.read(rows, layers)
+
+    def generate_each(
+        self,
+        requests: Sequence[Request],
+        finished: Finished,
+        layers: Iterable[int],
+        top_k: int,
+        then: Iterable[Request] = (),
+        enough: Enough | None = None,
+    ) -> None:
+        """Servers take no image beside token ids, so the model in this process answers those."""
+        seeing = [number for number, request in enumerate(requests) if has_images(request.prompt)]
+        if self.world.any(bool(seeing)):
+            others, layers = sorted(set(range(len(requests))) - set(seeing)), tuple(layers)
+            for generate, own in (self.local.generate_each, seeing), (super().generate_each, others):
+                generate([requests[n] for n in own], lambda n, x: finished(own[n], x), layers, top_k)  # noqa: B023
+        else:
+            super().generate_each(requests, finished, layers, top_k, then, enough)
 
     @property
     def flops_per_token(self) -> float:

@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass
 from typing import Any
 
+from fms_fsdp.data.options import FETCH_IMAGES
 from fms_fsdp.errors import UserError
 from fms_fsdp.options import option
 from speculator.settings.drafter import SPECULATOR_PATH
@@ -28,6 +29,7 @@ class PromptSettings:
     )
     col_name: str | None = option(None, "The column of prompts, where there is doubt.")
     max_prompts: int | None = option(None, "Use only the first so many.", low=1)
+    fetch_images: bool = option(False, FETCH_IMAGES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,7 @@ class GenerateConfig(DecodeSettings):
     """Stream the model's answer, decoded speculatively. Standard output is the new text alone."""
 
     prompt: str = option(MISSING, "The text to answer or continue.", may_be_empty=True, section="Prompt")
+    images: tuple[str, ...] = option((), "Files or URLs of images that go before it, separated by commas.")
     compare: bool = option(False, "Decode plainly too, and show both speeds.")
 
 
@@ -148,6 +151,7 @@ class PrepareConfig(ServerSettings, ModelSettings):
         None, "Print this many documents, with the trained tokens in ⟦ ⟧, and write nothing.", low=1
     )
     col_name: str | None = option(None, "The column to read, where there is doubt.")
+    fetch_images: bool = option(False, FETCH_IMAGES)
     regenerate: bool = option(False, "Replace the answers in the data by the base model's own.")
     answer_length: int | None = option(
         None, "Most tokens in an answer that the base model writes. Unset: 512, or 6,144 if it reasons first.", low=4

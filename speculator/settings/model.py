@@ -26,6 +26,9 @@ class ChatSettings:
     chat_template_kwargs: str | None = changeable(
         None, "Variables for the chat template as JSON, such as '{\"enable_thinking\": false}'. A row's own come first."
     )
+    mm_processor_kwargs: str | None = changeable(
+        None, "Settings of the image processor as JSON, as vLLM takes them, such as '{\"max_pixels\": 1003520}'."
+    )
 
     def template_text(self, named: Any) -> str | None:
         """`named` is the tokenizer's template, or its templates by name."""
@@ -54,19 +57,25 @@ class ChatSettings:
         return text
 
     def template_kwargs(self) -> dict[str, Any] | None:
-        if self.chat_template_kwargs is None:
-            return None
-        for parse in json.loads, ast.literal_eval:  # a dict from the Python API arrives as its text
-            try:
-                kwargs = json.loads(json.dumps(parse(self.chat_template_kwargs.strip())))
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-            if isinstance(kwargs, dict):
-                return kwargs
-        raise UserError(
-            f"--chat_template_kwargs must be a JSON object, not {self.chat_template_kwargs[:200]!r}. Quote it for the "
-            "shell: --chat_template_kwargs='{\"enable_thinking\": false}'."
-        )
+        return _object("chat_template_kwargs", self.chat_template_kwargs, '{"enable_thinking": false}')
+
+    def processor_kwargs(self) -> dict[str, Any] | None:
+        return _object("mm_processor_kwargs", self.mm_processor_kwargs, '{"max_pixels": 1003520}')
+
+
+def _object(flag: str, text: str | None, example: str) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    for parse in json.loads, ast.literal_eval:  # a dict from the Python API arrives as its text
+        try:
+            kwargs = json.loads(json.dumps(parse(text.strip())))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(kwargs, dict):
+            return kwargs
+    raise UserError(
+        f"--{flag} must be a JSON object, not {text[:200]!r}. Quote it for the shell: --{flag}='{example}'."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

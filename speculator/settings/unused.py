@@ -10,7 +10,8 @@ from speculator.settings.model import ModelSettings
 from speculator.settings.train import TrainConfig
 
 log = logging.getLogger(__name__)
-READING = "file_type", "col_name", "weights", "bos_token", "eos_token", "bol_token", "eol_token", "strip_tokens"
+DELIMITERS = "bos_token", "eos_token", "bol_token", "eol_token", "strip_tokens"
+READING = "file_type", "col_name", "fetch_images", "weights", *DELIMITERS
 EXAMPLES = "example_prompts", "system_prompt", "tools"
 # In training, these have an effect only with the flag that they stand beside.
 ONLY_WITH = {
@@ -49,7 +50,7 @@ def _unused(config: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
     if isinstance(config, ModelSettings) and config.sharding_strategy != "tp" and config.tp_size != 1:
         yield " without --sharding_strategy=tp", ("tp_size",)
     if isinstance(config, PromptSettings) and not config.prompts:
-        yield " without --prompts", ("col_name",)
+        yield " without --prompts", ("col_name", "fetch_images")
     # Not of `speculator.load`, whose decoder may be given a temperature later.
     is_command = isinstance(config, SamplingSettings) and isinstance(config, PromptSettings | GenerateConfig)
     if is_command and (config.temperature == 0 or not (config.temperature or config.generation_config)):

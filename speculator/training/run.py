@@ -18,6 +18,7 @@ from fms_fsdp.errors import UserError
 from fms_fsdp.optim.replica import within
 from speculator.drafters.interface import Drafter
 from speculator.drafters.stored import Speculator, read_speculator, write_speculator
+from speculator.engines.images import warn_of_images
 from speculator.engines.support import check_servable
 from speculator.settings.train import TrainConfig
 from speculator.storage.locate import speculator_in
@@ -48,6 +49,8 @@ def train_speculator(base: BaseDescription, runner: Runner, plan: Plan, estimate
     start = start if plan.has_weights else start.for_layers_of(runner, base)
     if plan.config.engine:
         check_servable(plan.config.engine, start.family, start.shape, base.config)
+    if estimate.lengths.has_images:
+        warn_of_images(plan.config.engine, start.family, base.config)
     _check_same_run(plan, base, start)
     runner.check({FINAL, *start.aux_layers})
     written, trained = _written_speculator(plan, folder), plan.record.trained
@@ -151,6 +154,7 @@ def _check_same_run(plan: Plan, base: BaseDescription, start: Start) -> None:
             "the source of the data": "--data_path" if plan.config.data_path else "the model",
             "chat_template": digest(chat.template) if chat.template else "the model's own",
             "chat_template_kwargs": chat.kwargs,
+            "mm_processor_kwargs": chat.vision.kwargs,
             "drafter": start.family,
         }
     )

@@ -73,6 +73,7 @@ class Setup:
         if config.chat_template and not Path(config.chat_template).expanduser().is_file():
             named = load_tokenizer(self.tokenizer_path or self.name, config.trust_remote_code).chat_template
         given = {"chat_template": config.template_text(named), "chat_template_kwargs": config.template_kwargs()}
+        given["mm_processor_kwargs"] = config.processor_kwargs()
         return {name: value for name, value in given.items() if value is not None}
 
     @property
@@ -120,6 +121,7 @@ class Setup:
         settings: dict[str, Any] = {
             "template_file": template and self.work.template(str(template)),
             "template_kwargs": self.chat.get("chat_template_kwargs", {}),
+            "processor_kwargs": self.chat.get("mm_processor_kwargs", {}),
             "trust_remote_code": config.trust_remote_code,
             "concurrency": config.concurrency,
         }

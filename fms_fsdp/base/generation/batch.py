@@ -19,6 +19,7 @@ from fms_fsdp.base.models.footprint import generation_budget
 from fms_fsdp.base.models.general import GeneralModel
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.data.stream.images import has_images
 
 log = logging.getLogger(__name__)
 # Takes a request's number, and its text as a trace of one row.
@@ -50,6 +51,7 @@ def generate_each(
     A text has the states at `layers` and at FINAL, or none if no layer is asked for. Under a sharded model every rank
     must call this together, with or without requests.
     """
+    base = base.seeing(any(has_images(request.prompt) for request in requests))
     layout, world, layers = base.layout, base.layout.world, set(layers)
     place, shares = world.rank % layout.tp_size, [list(requests)]
     budget = generation_budget(base.device, free_memory(base.device, world.ranks_per_node))

@@ -22,6 +22,8 @@ from fms_fsdp.data.stream.prefixes import common_length
 
 # A prefill holds up the whole batch, so a request that joins one runs a prompt this short a token at a time.
 SHORT_PROMPT = 48
+# The most in a batch's first pass, where that must hold all of its prompts.
+WHOLE_PROMPT_TOKENS = 2**15
 
 
 @dataclass(kw_only=True, eq=False)
@@ -151,13 +153,18 @@ class PaddedRows(Rows):
         base, by_length = self.base, sorted(waiting, key=lambda job: -job.length)
         self._longest = by_length[0].length + max(job.request.most_new_tokens for job in waiting)
         rows, _ = base.footprint.batch(len(waiting), self._longest, self._longest, len(self.layers), self.budget)
-        jobs, width = by_length[:rows], by_length[0].length - 1
+        width = by_length[0].length - 1
+        rows = rows if base.splits_prompts else min(rows, max(WHOLE_PROMPT_TOKENS // max(width, 1), 1))
+        jobs = by_length[:rows]
         for job in jobs:
             waiting.remove(job)
         self.cache = self.padded = GeneralCache(self._longest)
         starts = torch.tensor([width + 1 - job.length for job in jobs])
         tokens = torch.tensor([[0] * int(start) + job.tokens[:-1] for start, job in zip(starts, jobs)]).long()
-        positions, size = torch.arange(width) - starts[:, None], max(PREFILL_TOKENS // rows, 1)
+        positions, size = (
+            torch.arange(width) - starts[:, None],
+            max(PREFILL_TOKENS // rows if base.splits_prompts else width, 1),
+        )
         for new in (slice(at, at + size) for at in range(0, width, size)):
             real = positions[:, None, : new.stop] >= 0
             seen = base.run(tokens[:, new], positions[:, new].clamp(min=0), real, self.cache, self.layers)

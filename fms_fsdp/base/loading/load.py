@@ -19,8 +19,10 @@ from fms_fsdp.base.loading.pretrained import (
     load_config,
     load_model,
     load_tokenizer,
+    whole_config,
 )
 from fms_fsdp.base.loading.probe import choose_path, probe
+from fms_fsdp.base.loading.towers import with_towers
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.interface import BaseModel
 from fms_fsdp.base.models.parts import blocks_of, decoder_of, final_norm_of, head_of
@@ -100,7 +102,10 @@ def _through_transformers(
     split = partial(split_block, plan=block_plan(model.config.get_text_config(decoder=True)))
     layout = distribute(model, decoder_of(model), blocks_of(model), split, options, world)
     base = StaticModel(name, model, tokenizer, layout)
-    return choose_path(base, options.general_path)
+    chosen = choose_path(base, options.general_path)
+    if hasattr(whole_config(name, options.trust_remote_code), "vision_config"):
+        chosen.load_twin = partial(with_towers, trust_remote_code=options.trust_remote_code)
+    return chosen
 
 
 def _through_fms(name: str, tokenizer: Any, dtype: torch.dtype, options: BaseOptions, world: World) -> BaseModel:

@@ -31,7 +31,7 @@ from fms_fsdp.base.loading.quantized import (
     require_packages,
     stays_packed,
 )
-from fms_fsdp.base.models.parts import outside_description, towers_of
+from fms_fsdp.base.models.parts import decoder_of, outside_description, towers_of
 from fms_fsdp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def explaining(name: str) -> Iterator[None]:
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
     """The config of the text model, if it is a causal one that can load here."""
     with explaining(name):
-        whole = _whole_config(name, trust_remote_code)
+        whole = whole_config(name, trust_remote_code)
     if whole.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Speculators need a decoder-only causal model.")
     if not trust_remote_code and not any(type(whole) in auto._model_mapping for auto in AUTO_CLASSES):
@@ -89,7 +89,7 @@ def _checkpoint(name: str) -> tuple[ModelFiles, ModelFiles | None]:
     return (ModelFiles.named(adapted), files) if adapted else (files, None)
 
 
-def _whole_config(name: str, trust_remote_code: bool) -> Any:
+def whole_config(name: str, trust_remote_code: bool) -> Any:
     files, adapter = _checkpoint(name)
     if files.gguf_file:
         require_packages(name, "gguf")
@@ -101,12 +101,12 @@ def _whole_config(name: str, trust_remote_code: bool) -> Any:
     return config
 
 
-def _whole_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """On the meta device. Of a multimodal model, the language model alone if transformers has a class for that."""
-    config, adapter = _whole_config(name, trust_remote_code), _checkpoint(name)[1]
+def _whole_model(name: str, dtype: torch.dtype, trust_remote_code: bool, wrapper: bool = False) -> Any:
+    """On the meta device. Unless the `wrapper` is asked for, a language model alone if transformers has its class."""
+    config, adapter = whole_config(name, trust_remote_code), _checkpoint(name)[1]
     remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
     able = [auto for auto in AUTO_CLASSES if type(config) in auto._model_mapping or auto.__name__ in remote]
-    auto = (able or AUTO_CLASSES)[-1 if able and adapter and is_for_wrapper(adapter) else 0]
+    auto = (able or AUTO_CLASSES)[-1 if wrapper or (able and adapter and is_for_wrapper(adapter)) else 0]
     with torch.device("meta"):
         model = auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     if quantization := quantization_of(config):
@@ -140,8 +140,34 @@ def load_model(
     """The model with every weight from its checkpoint, but for a wrapper's towers. Without `blocks`, only the
     embedding, the final norm and the head are read. It is on the host, or if its weights stay packed, on `device`."""
     with explaining(name):
-        files, adapter = _checkpoint(name)
         empty = _whole_model(name, dtype, trust_remote_code)
+    return _loaded(name, empty, _unneeded(empty, blocks), _checkpoint(name)[1], trust_remote_code, blocks, device)
+
+
+def load_towers(name: str, dtype: torch.dtype, trust_remote_code: bool, decoder: Any, device: torch.device) -> Any:
+    """A multimodal wrapper on the device, with no head, around a decoder that is there already."""
+    with explaining(name):
+        empty, adapter = _whole_model(name, dtype, trust_remote_code, wrapper=True), _checkpoint(name)[1]
+    names = {module: own for own, module in empty.named_modules()}
+    unneeded = [names[decoder_of(empty)], names[empty.get_output_embeddings()]]
+    adapter = adapter if adapter and is_for_wrapper(adapter) else None
+    model = _loaded(name, empty, unneeded, adapter, trust_remote_code, True, device).to(device)
+    _swap(model.eval().requires_grad_(False), {unneeded[0]: decoder})
+    model.config.text_config = decoder.config
+    return model
+
+
+def _loaded(
+    name: str,
+    empty: Any,
+    unneeded: list[str],
+    adapter: ModelFiles | None,
+    trust_remote_code: bool,
+    blocks: bool,
+    device: Any,
+) -> Any:
+    with explaining(name):
+        files, dtype = _checkpoint(name)[0], empty.get_input_embeddings().weight.dtype
         arguments = files.arguments | {"config": empty.config, "dtype": dtype, "trust_remote_code": trust_remote_code}
         if files.gguf_file:
             arguments["quantization_config"] = GgufConfig(dequantize=True)
@@ -152,7 +178,6 @@ def load_model(
             del empty.config.quantization_config
         if stays_packed(empty.config):
             arguments["device_map"] = device
-        unneeded = _unneeded(empty, blocks)
         with explaining_format(name, empty.config):
             model, report = _without(type(empty), unneeded, blocks).from_pretrained(
                 files.repository,

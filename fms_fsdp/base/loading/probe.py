@@ -59,6 +59,13 @@ def choose_path(base: StaticModel, general: bool = False) -> BaseModel:
     return model
 
 
+@torch.no_grad()
+def find_abilities(model: GeneralModel, avoided: Collection[int]) -> None:
+    """Of another wrapper around a decoder that has passed."""
+    with within_reach(model.config, model.decoder, model.context_length) as reach:
+        _find_abilities(model, _Probe(model, model.stock_logits, reach, avoided))
+
+
 def _why_not_fast(base: StaticModel, text: "_Probe") -> str:
     if rope_switch(base.config) < base.context_length:  # in 16 bits, its effect on a short text passes for rounding
         return "its RoPE changes with the text's length"

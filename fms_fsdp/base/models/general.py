@@ -94,7 +94,7 @@ class GeneralModel(BaseModel):
                 offsets = torch.arange(int(lengths[chosen].max()))
                 real = offsets < lengths[chosen, None]
                 places = (starts[chosen, None] + offsets) * real
-                seen = self._pass(upload(tokens.flatten()[places], self.device), layers, use_cache=False)[0]
+                seen = self._pass(upload(tokens.flatten()[places] * real, self.device), layers, use_cache=False)[0]
                 source, target = (upload(at, self.device) for at in (real.flatten().nonzero()[:, 0], places[real]))
                 for layer in layers:
                     states[layer][target] = seen[layer].flatten(0, 1)[source]
@@ -164,7 +164,7 @@ class GeneralModel(BaseModel):
         if self._takes_positions:
             # A row that has ended runs on, and must neither pass the context nor take the others over the switch.
             last = self.context_length if batch.kind[0] else min(self.context_length, rope_switch(self.config))
-            arguments["position_ids"] = positions[:, batch.length - batch.start :].clamp(0, last - 1)
+            arguments["position_ids"] = self._positions(positions, batch, cache).clamp(0, last - 1)
         if self.caches:
             if batch.state is None and self.model._supports_default_dynamic_cache():
                 batch.state = DynamicCache(config=self.config)
@@ -176,11 +176,16 @@ class GeneralModel(BaseModel):
         batch.length = cache.length
         return seen
 
+    def _positions(self, positions: Tensor, batch: Batch, cache: GeneralCache) -> Tensor:
+        """Of the tokens that are new to the batch, from those of all its slots."""
+        return positions[:, batch.length - batch.start :]
+
     def _pass(self, tokens: Tensor, layers: set[int], **arguments: Any) -> tuple[States, Any]:
         """The states, and the model's whole output."""
         with self._passing(layers) as states:
             output = self.body(input_ids=tokens, **arguments)
-        states = {layer: self._one_stream(state, tokens) for layer, state in states.items()} | {FINAL: output[0]}
+        states = {layer: self._one_stream(state, tokens) for layer, state in states.items()}
+        states[FINAL] = next(iter(output.values()))
         return {layer: state.to(self.embedding.dtype) for layer, state in states.items()}, output
 
     def _one_stream(self, state: Tensor, tokens: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from fms_fsdp.base.models.cache import KVCache
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.models.footprint import Footprint
 from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 
 States = dict[int, Tensor]  # by layer
@@ -66,12 +67,17 @@ class BaseModel(BaseDescription, ABC):
     rolls_back = True
     # A text that is run in parts gets the states of one pass over it all.
     continues_cache: bool
+    # A prompt may be run in parts.
+    splits_prompts = True
+    # Loads its twin for texts with images, if it may have one.
+    load_twin: Callable[[Any], "BaseModel"] | None = None
     # What captures its passes, if anything.
     graphs: Graphs | None = None
     _cache_dtype: torch.dtype | None = None  # where attention reads a cache of any precision
     _spare_cache: KVCache | None = None
     _round = 0  # while ranks are kept in step, they agree to go on after so many passes
     _passes = 0
+    _twin: "BaseModel | None" = None
 
     @abstractmethod
     def new_cache(self, capacity: int) -> KVCache: ...
@@ -94,6 +100,18 @@ class BaseModel(BaseDescription, ABC):
     @abstractmethod
     def read(self, tokens: Tensor, documents: Tensor, mask: Tensor, layers: Iterable[int] = ()) -> Trace:
         """The trace of packed rows, of which a few are run at a time. No document sees another."""
+
+    def seeing(self, needed: bool = True) -> "BaseModel":
+        """The model to run, by whether any text has images. Under a sharded model all ranks call this together."""
+        if self.load_twin and (self.layout.world.any(needed) if self.layout.lockstep else needed):
+            self._twin = self._twin or self.load_twin(self)
+            return self._twin
+        if needed and self.splits_prompts:
+            raise UserError(f"The data has images, which {self.name} does not read, or not through --model_arch.")
+        return self
+
+    def encode_images(self, prompt: Sequence[int]) -> None:
+        """Now, so that no pass that is timed has to."""
 
     @property
     def longest_read(self) -> int:

@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.read.bad_rows import BadRow
-from fms_fsdp.data.rows.examples import Message, answer
+from fms_fsdp.data.rows.examples import Chat, Message, answer
 
 # Texts that no template holds or changes, to be found again in what it renders.
 QUESTION, ANSWER, REASONING, SYSTEM, TOOL, ARGUMENT, RESULT = (f"Probe7f3{letter}" for letter in "abcdefg")
@@ -72,6 +73,8 @@ class Renderer:
 
     def render(self, messages: list[Message], tools: list[Any] | None, cue: bool = False, **variables: Any) -> str:
         """Repaired messages as text. The `cue` is the generation prompt, after which the model answers."""
+        if images := Chat(messages).images:
+            messages = [_with_image_parts(message) if "media" in message else message for message in messages]
         for form in self._developer, *self._forms:
             messages = form(messages)
         try:
@@ -85,7 +88,7 @@ class Renderer:
             text.encode()
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRow("is refused by the model's chat template", error) from None
-        return text
+        return chat_options(self._tokenizer).vision.expanded(text, images) if images else text
 
     def probe(self, *messages: Message, cue: bool = False, **variables: Any) -> str:
         """Empty if the template refuses the messages."""
@@ -129,6 +132,15 @@ def _with_every_reasoning_field(message: Message) -> Message:
     if "reasoning_content" in message:
         return message | dict.fromkeys(("reasoning", "thinking"), message["reasoning_content"])
     return message
+
+
+def _with_image_parts(message: Message) -> Message:
+    """A text that has been rewritten since follows the images."""
+    media, texts = message["media"], [part for part in message["media"] if isinstance(part, str)]
+    if "\n".join(texts) != message["content"]:
+        media = [*(part for part in media if not isinstance(part, str)), message["content"]]
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in media]
+    return {name: value for name, value in message.items() if name != "media"} | {"content": parts}
 
 
 def _developer_role(messages: list[Message]) -> list[Message]:
@@ -214,11 +226,18 @@ def _tools_as_text(messages: list[Message]) -> list[Message]:
         if "tool_calls" in message:
             message = calls_as_text(message)
         elif before["role"] == "tool" and message["role"] in ("tool", "user"):
-            message = {"role": "user", "content": f"{flat.pop()['content']}\n\n{message['content']}"}
+            message = {"role": "user", "content": f"{flat[-1]['content']}\n\n{message['content']}"} | _media(
+                flat.pop(), message
+            )
         elif message["role"] == "tool":
-            message = {"role": "user", "content": message["content"]}
+            message = {"role": "user", "content": message["content"]} | _media(message)
         flat.append(message)
     return flat
+
+
+def _media(*messages: Message) -> Message:
+    media = [part for message in messages for part in message.get("media", ())]
+    return {"media": media} if media else {}
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -65,7 +65,8 @@ class Template:
         """The tokens after which the model writes the next answer."""
         renderer = self._format(chat).renderer
         text = renderer.render(self._messages(chat), chat.tools, cue=True)
-        return self._tokenizer.encode(text, add_special_tokens=self._adds_special_tokens(chat), verbose=False)
+        tokens = self._tokenizer.encode(text, add_special_tokens=self._adds_special_tokens(chat), verbose=False)
+        return chat_options(self._tokenizer).vision.keyed(tokens, chat.images).tolist() if chat.images else tokens
 
     def around_question(self, system: str | None = None, tools: list[Any] | None = None) -> tuple[str, str]:
         """The prompt for a chat of one question: its text before the question, and after."""

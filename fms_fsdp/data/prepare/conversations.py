@@ -50,6 +50,7 @@ class Request(NamedTuple):
             text, calls = message["content"], [call["function"] for call in message.get("tool_calls", ())]
             is_answer = message["role"] == "assistant" and turn >= opening
             said = repr(((text or "").rpartition("</think>" if is_answer else "\0")[2].strip(), calls))
+            said += repr(message["media"]) if "media" in message else ""
             exact = _hash([item for item in message.items() if item[0] != "cut_short"], exact)
             here = _hash((message["role"], said), asked)
             if text is None and turn == last:

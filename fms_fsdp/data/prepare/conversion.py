@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fms_fsdp.data.chat.template import Template
+from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.prepare.conversations import Conversations
 from fms_fsdp.data.prepare.encoding import Encoder, add_turn, check_embedded
 from fms_fsdp.data.prepare.summary import Summary, marked, tally
 from fms_fsdp.data.read.bad_rows import BadRow, Skips
 from fms_fsdp.data.read.files import source_files, training_split
+from fms_fsdp.data.read.images import Image
 from fms_fsdp.data.read.text import TEXT_PIECE, pieces
 from fms_fsdp.data.rows.columns import LONGEST_CHAT
 from fms_fsdp.data.rows.examples import Chat, Ids, Rendering, Text
@@ -72,8 +74,10 @@ class Converter:
 
     def _read(self, *files: Path) -> Iterator[Record]:
         # Asking for new answers to a named column of text can only mean that it holds prompts.
-        col_name = self.options.col_name
-        return read_records(*files, col_name=col_name, text_is_prompt=self.regenerate and bool(col_name))
+        col_name, fetch = self.options.col_name, self.options.fetch_images
+        return read_records(
+            *files, col_name=col_name, text_is_prompt=self.regenerate and bool(col_name), fetch_images=fetch
+        )
 
     def records(self, files: list[Path], conversations: Conversations | None = None) -> Iterator[Record]:
         vocab_size, records = len(self.tokenizer), self._read(*files)
@@ -131,6 +135,8 @@ class Converter:
         for record in chunk:
             try:
                 for document in record.documents:
+                    if images := _images(record):
+                        document["tokens"] = chat_options(self.tokenizer).vision.keyed(document["tokens"], images)
                     check_embedded(document["tokens"], self.tokenizer)
             except BadRow as fault:
                 record.fault = fault
@@ -141,6 +147,7 @@ class Converter:
             summary.skips.count(record.path, record.place, record.fault)
         documents = [document for record in chunk for document in record.documents]
         summary.documents = len(documents)
+        summary.with_images = sum(bool(record.documents and _images(record)) for record in chunk)
         summary.tokens = sum(len(document["tokens"]) for document in documents)
         summary.trained_tokens = _targets(documents)
         summary.sample = marked(documents[0], self.tokenizer) if documents else ""
@@ -222,7 +229,8 @@ class Converter:
 
 def chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     """The cuts follow from the data alone, so that any number of ranks can resume the work of any other."""
-    return _batches(records, {_characters: CHUNK_CHARACTERS, _needs_answer: BATCH_SIZE, lambda _: 1: CHUNK_ROWS})
+    limits: dict[Callable[[Record], int], int] = {_characters: CHUNK_CHARACTERS, _needs_answer: BATCH_SIZE}
+    return _batches(records, limits | {lambda record: len(_images(record)): BATCH_SIZE, lambda _: 1: CHUNK_ROWS})
 
 
 def _batches(items: Iterable[T], limits: dict[Callable[[T], int], int]) -> Iterator[list[T]]:
@@ -237,6 +245,10 @@ def _batches(items: Iterable[T], limits: dict[Callable[[T], int], int]) -> Itera
             batch, room = [], dict(limits)
     if batch:
         yield batch
+
+
+def _images(record: Record) -> list[Image]:
+    return record.example.images if isinstance(record.example, Chat) else []
 
 
 def _needs_answer(record: Record) -> bool:

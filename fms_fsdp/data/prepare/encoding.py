@@ -11,6 +11,7 @@ from fms_fsdp.data.chat_options import chat_options
 from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.rows.examples import Ids, Rendering
 from fms_fsdp.data.stream.delimiters import Delimiters
+from fms_fsdp.data.stream.images import with_placeholders
 from fms_fsdp.data.stream.shards import Document
 
 
@@ -69,7 +70,7 @@ class Encoder:
 
 def check_embedded(tokens: np.ndarray | list[int], tokenizer: Any) -> None:
     """Some tokenizers were given tokens, such as one for padding or for images, that their model never got."""
-    largest = int(np.max(tokens, initial=0))
+    largest = int(np.max(with_placeholders(tokens), initial=0))
     if chat_options(tokenizer).vocab_size <= largest < len(tokenizer):
         token = tokenizer.convert_ids_to_tokens(largest)
         raise BadRow("has a token that the tokenizer knows and the model's embedding lacks", token)

@@ -20,6 +20,7 @@ from fms_fsdp.data.prepare.growth import Reading, stamp, unread
 from fms_fsdp.data.prepare.summary import Summary
 from fms_fsdp.data.read.files import is_data, is_hub_name, source_files, training_split
 from fms_fsdp.data.rows.records import Record, is_running_text
+from fms_fsdp.data.stream.images import FOLDER, STORE
 from fms_fsdp.data.stream.shards import Shard, digest, is_shard, tokenizer_identity
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
@@ -54,9 +55,12 @@ def shards_in(source: str, options: DataOptions) -> list[Path]:
     return tables if all(is_shard(path, options.col_name) for path in tables) else []
 
 
-def prepare(source: str, output: Path, tokenizer: Any, col_name: str | None = None, **settings: Any) -> Summary:
+def prepare(
+    source: str, output: Path, tokenizer: Any, col_name: str | None = None, fetch_images: bool = False, **settings: Any
+) -> Summary:
     """Writes `output/shards`. All ranks call it, and all get the summary. `settings` are those of a `Converter`."""
-    return _prepare(Converter(DataOptions(source, col_name=col_name), tokenizer, **settings), Destination(output))
+    options = DataOptions(source, col_name=col_name, fetch_images=fetch_images)
+    return _prepare(Converter(options, tokenizer, **settings), Destination(output))
 
 
 def unread_files(options: DataOptions, earlier: Sequence[Path]) -> list[Path] | None:
@@ -134,7 +138,10 @@ def _prepare(converter: Converter, destination: Destination, earlier: Sequence[P
         found = world.on_leader(lambda: converter.conversations(files, shards_of(earlier) if earlier else None))
         summary.conversations = len(found or ())
         waiting = (chunk for chunk in enumerate(chunks(converter.records(files, found))) if chunk[0] not in done)
-        with tqdm(desc="Preparing", unit="row", delay=2, leave=False, disable=None if world.leader else True) as bar:
+        with (
+            tqdm(desc="Preparing", unit="row", delay=2, leave=False, disable=None if world.leader else True) as bar,
+            STORE.writing_to(destination.folder / FOLDER),
+        ):
             for number, chunk in _deal(waiting, world):
                 _, own = converter.convert(chunk, number)
                 if chunk:
@@ -165,6 +172,7 @@ def _begin(
     texts = [path for path in local if is_running_text(path, col_name)]
     settings = col_name, converter.regenerate, converter.context_length, converter.encoder.delimiters, len(texts)
     recipe = {**identity, "settings": digest(settings), "answerer": converter.answerer_identity}
+    recipe["fetch_images"] = str(converter.options.fetch_images)
     recipe["vocab_size"] = str(min(chat_options(tokenizer).vocab_size, len(tokenizer)))
     destination.claim(recipe, digest([*map(stamp, local)] or source))
     if reused := destination.finished():

@@ -11,6 +11,7 @@ from fms_fsdp.data.paths import dataset_sources
 from fms_fsdp.data.prepare.conversion import Converter, chunks
 from fms_fsdp.data.prepare.preparation import files_of_type, shards_in
 from fms_fsdp.data.read.files import is_hub_name, training_split
+from fms_fsdp.data.stream.images import has_images
 from fms_fsdp.data.stream.index import answer_starts
 from fms_fsdp.data.stream.packing import TOKENS_PER_TARGET, drafted
 from fms_fsdp.data.stream.shards import Document, Shard, is_shard
@@ -28,6 +29,7 @@ class Lengths:
     longest_unanswered: int = 0  # of the prompts that the model must answer first
     longest_chat: int = 2 * ASSUMED_PROMPT
     tokens_per_target: float = TOKENS_PER_TARGET
+    has_images: bool = False
 
 
 def sample_lengths(options: DataOptions, tokenizer: Any, regenerate: bool, answer_length: int) -> Lengths:
@@ -46,7 +48,8 @@ def sample_lengths(options: DataOptions, tokenizer: Any, regenerate: bool, answe
     chats = [document for document in documents if len(answer_starts(document))]
     sizes, targets = [len(chat["mask"]) for chat in chats], sum(len(drafted(chat["mask"])) for chat in chats)
     latest = max((int(answer_starts(chat)[-1]) for chat in chats), default=0)
-    return Lengths(latest, max(asked), max(sizes, default=0), max(sum(sizes) / max(targets, 1), 1))
+    sees = any(has_images(chat["tokens"]) for chat in chats)
+    return Lengths(latest, max(asked), max(sizes, default=0), max(sum(sizes) / max(targets, 1), 1), sees)
 
 
 def _sample(converter: Converter) -> Iterator[Document]:

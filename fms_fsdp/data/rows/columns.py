@@ -11,6 +11,7 @@ import numpy as np
 from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.rows import logs
 from fms_fsdp.data.rows.examples import Chat, Example, Ids, Message, Text, answer
+from fms_fsdp.data.rows.media import IMAGES, images_in, with_images
 from fms_fsdp.data.rows.messages import has_speaker, read_messages, read_tools, read_transcript
 from fms_fsdp.data.rows.values import (
     as_fields,
@@ -37,9 +38,9 @@ CHOSEN = ("chosen", "chosen_response", "preferred_output", "preferred_completion
 MASKS = ("mask", "loss_mask", "assistant_masks", "completion_mask")
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-LISTS = frozenset(CHATS + IDS + MASKS + ("attention_mask", "labels", "tools", "instances"))
+LISTS = frozenset(CHATS + IDS + MASKS + ("attention_mask", "labels", "tools", "instances", "images"))
 _BESIDE_A_CHAT = frozenset(SYSTEMS + TOOLS + logs.TEMPLATE_FIELDS + ("history", "kto_tag"))
-KNOWN = _BESIDE_A_CHAT | {*DATA, *INPUTS, *ANSWERS, *CHOSEN, "request", "choices", "category"}
+KNOWN = _BESIDE_A_CHAT | {*DATA, *INPUTS, *ANSWERS, *CHOSEN, "request", "choices", "category", *IMAGES}
 # Each turn is rendered with its history, so the work grows with the square of this.
 MOST_MESSAGES = 1000
 # A chat is tokenized whole, at 200 bytes for each character. This is about half a million tokens.
@@ -205,6 +206,8 @@ def _chats(fields: dict[str, Any], main: str, reply: str | None, raw: bool = Fal
     messages = _history(fields.get("history", []), unread) + _turns(fields.pop(main), main, reply in fields, unread)
     if not messages:
         return []
+    if images := [image for name in IMAGES for image in images_in(fields.pop(name, None))]:
+        messages = with_images(messages, images)
     if logs.holds_choices(fields):
         reply, fields["choices"] = "choices", {"choices": fields["choices"]}
     sglang = logs.is_from_sglang(fields.get(reply or ""))

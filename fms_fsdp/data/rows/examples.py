@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from fms_fsdp.data.read.images import Image
+
 # As templates take it: `role`, `content`, and perhaps `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
 # An assistant's content is None until the model has answered. Its `weight` is 0 if it is only context, and `cut_short`
 # says that it did not reach its end token. `developer` marks a system message of that role, and `parts` holds the texts
-# of a content that was sent as several.
+# of a content that was sent as several. One with images has its texts and those, in order, as `media`.
 Message = dict[str, Any]
 
 
@@ -38,6 +40,10 @@ class Chat:
     def opening(self) -> int:
         """The number of messages up to the user's first. An assistant's greeting among them answers nothing."""
         return [message["role"] for message in self.messages].index("user") + 1
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for m in self.messages if "media" in m for part in m["media"] if isinstance(part, Image)]
 
     @property
     def unanswered(self) -> int | None:

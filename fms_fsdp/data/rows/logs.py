@@ -21,7 +21,7 @@ _UNSUPPORTED = {"previous_response_id", "continue_final_message", "chat_template
 _UNSUPPORTED |= {"echo", "prompt_embeds", "session_params"}
 # The same, but in a data set these names hold other things.
 _UNSUPPORTED_IN_A_REQUEST = {"input_ids", "conversation"}
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA = ("video", "videos", "audio", "audios")
 # These say how to sample, or describe the call. They change no token of its prompt.
 HARMLESS = frozenset(
     """id custom_id object created model method url headers user metadata store service_tier system_fingerprint usage
@@ -82,7 +82,7 @@ def check_supported(request: dict[str, Any]) -> None:
         value = unquoted(request[name])
         off = is_false(value) or value == []
         if name in _MEDIA and not off:
-            raise BadRow("has content that is not text, such as an image", name)
+            raise BadRow("has content that is not text or an image, such as audio", name)
         if name not in _MEDIA and off == (name == "add_generation_prompt"):
             raise BadRow(f"sets {name}, so its prompt cannot be made from its messages")
 

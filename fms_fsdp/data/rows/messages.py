@@ -9,6 +9,7 @@ from typing import Any
 
 from fms_fsdp.data.read.bad_rows import BadRow
 from fms_fsdp.data.rows.examples import Message
+from fms_fsdp.data.rows.media import IMAGE_PARTS, image_in, images_in, with_media
 from fms_fsdp.data.rows.values import as_fields, as_list, as_text, first, is_false, is_set, plain_name, unquoted
 
 _CALLERS = ("function_call", "tool_call")
@@ -28,6 +29,7 @@ _WEIGHT = ("weight", "loss", "train", "training")
 _CALL_ID = ("tool_call_id", "tool_use_id", "call_id")
 _ARGUMENTS = ("arguments", "input", "parameters", "args")
 _READ = {*_SPEAKER, *_CONTENT, *_REASONING, *_WEIGHT, *_CALL_ID, "name", "arguments", "tool_calls", "function_call"}
+_READ |= {"images"}
 _HARMLESS = {"type", "id", "status", "model", "usage", "annotations", "cache_control", "created_at", "timestamp"}
 _HARMLESS |= {"stop_reason", "stop_sequence", "finish_reason"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -97,6 +99,7 @@ def _read(fields: dict[str, Any], speaker: str, unread: set[str]) -> list[Messag
         content = json.dumps(content, ensure_ascii=False, default=str)
 
     texts, thoughts, results = [], [first(fields, *_REASONING) or ""], []
+    media: list[Any] = images_in(fields.get("images"))  # Ollama's
     for part in (as_fields(part) if isinstance(part, dict) else {"text": part} for part in _listed(content)):
         kind, text = part.get("type", "text"), first(part, *_CONTENT)
         if kind in _REASONING or speaker == "reasoning":
@@ -109,14 +112,21 @@ def _read(fields: dict[str, Any], speaker: str, unread: set[str]) -> list[Messag
             results += _read({"content": ""} | part, "tool", unread)
         elif kind in _TEXT_PARTS and text is not None:
             texts.append(text)
+            media.append(as_text(text))
+        elif kind in IMAGE_PARTS:
+            media.append(image_in(part))
         else:
-            raise BadRow("has content that is not text, such as an image", first(part, "type") or ", ".join(part))
-    if results and not texts:
+            raise BadRow(
+                "has content that is not text or an image, such as audio", first(part, "type") or ", ".join(part)
+            )
+    if results and not media:
         return results
 
     # vLLM and llama.cpp both put a line end between the parts of a text, unless the template takes parts.
     message: Message = {"role": role, "content": "\n".join(map(as_text, texts))}
-    if len(texts) > 1 and role != "assistant":
+    if len(media) > len(texts):
+        message = with_media(message, media)
+    elif len(texts) > 1 and role != "assistant":
         message["parts"] = list(map(as_text, texts))
     if speaker == "developer":
         message["developer"] = True

@@ -17,7 +17,7 @@ from fms_fsdp.data.read.files import ARROW, JSON_LINES, TABLES, TEXT, format_of
 from fms_fsdp.data.read.json import is_json_lines, json_value
 from fms_fsdp.data.read.text import Rows, each_line, running_text
 from fms_fsdp.data.rows.columns import KNOWN, LISTS, PROMPTS, filled, is_message, named_columns, read_examples
-from fms_fsdp.data.rows.examples import Example
+from fms_fsdp.data.rows.examples import Chat, Example
 from fms_fsdp.data.rows.layouts import row_on, rows_in
 from fms_fsdp.data.rows.logs import is_batch_result
 from fms_fsdp.data.rows.values import plain_name
@@ -47,10 +47,14 @@ class Record:
         return f"{self.path}, {self.place}"
 
 
-def read_records(*files: Path, col_name: str | None = None, text_is_prompt: bool = False) -> Iterator[Record]:
+def read_records(
+    *files: Path, col_name: str | None = None, text_is_prompt: bool = False, fetch_images: bool = False
+) -> Iterator[Record]:
     for path, place, row in _with_batch_results(files, col_name):
         try:
             examples = read_examples(row, col_name, text_is_prompt)
+            for image in (image for chat in examples if isinstance(chat, Chat) for image in chat.images):
+                image.folder, image.may_fetch = path.parent, fetch_images
             # macOS stores an accent apart from its letter, which would split a category in two.
             category = unicodedata.normalize("NFC", str(filled(row).get("category", ""))).strip() or None
             yield from [Record(path, place, one, category=category) for one in examples] or [Record(path, place)]

@@ -12,6 +12,7 @@ import numpy as np
 from fms_fsdp.data.options import DataOptions
 from fms_fsdp.data.paths import dataset_sources, find_files
 from fms_fsdp.data.stream.delimiters import Delimiters
+from fms_fsdp.data.stream.images import FOLDER, STORE
 from fms_fsdp.data.stream.index import Indexer, Part
 from fms_fsdp.data.stream.order import keyed, permute
 from fms_fsdp.data.stream.prefixes import SHORTEST, Prefixes, token_hash
@@ -50,6 +51,8 @@ class Corpus:
 
         sources = dataset_sources(options)
         self._paths = [[path for path in files or find_files(source) if path.suffix == ".arrow"] for source in sources]
+        for folder in {path.parent for paths in self._paths for path in paths}:
+            STORE.look_in(folder.resolve().parent / FOLDER)
         reading = repr((self._identity, self._delimiters, options.col_name))
         indexer = Indexer(index_dir, self._open, vocab_size, context_length, reading)
         self._indexes = [indexer.index(paths, options.validation_share or 0) for paths in self._paths]

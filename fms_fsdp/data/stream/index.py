@@ -16,6 +16,7 @@ import xxhash
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from fms_fsdp.data.stream.images import with_placeholders
 from fms_fsdp.data.stream.packing import drafted
 from fms_fsdp.data.stream.shards import Document, Shard, digest
 from fms_fsdp.errors import UserError
@@ -120,8 +121,8 @@ class Indexer:
         for number in range(len(shard)):
             document = shard.read(number)
             tokens = document["tokens"]
-            # Seen as unsigned, a negative id is a huge one.
-            outside = tokens.view(np.uint64) >= self._vocab_size
+            # Seen as unsigned, a negative id is a huge one. But in our chats it is an image's.
+            outside = (with_placeholders(tokens) if shard.masked else tokens).view(np.uint64) >= self._vocab_size
             if outside.any():
                 raise UserError(
                     f"{shard.path}, document {number + 1}, holds token {tokens[outside][0]}, outside the model's "

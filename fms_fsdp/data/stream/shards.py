@@ -51,7 +51,8 @@ def digest(value: Any) -> str:
 
 
 def tokenizer_identity(tokenizer: Any) -> dict[str, str]:
-    kwargs = chat_options(tokenizer).kwargs
+    options = chat_options(tokenizer)
+    kwargs = options.kwargs | ({"mm_processor_kwargs": options.vision.kwargs} if options.vision.kwargs else {})
     return {
         "tokenizer": digest([tokenizer.get_vocab(), tokenizer.encode(_PROBE, add_special_tokens=False)]),
         "template": digest([tokenizer.chat_template, kwargs] if kwargs else tokenizer.chat_template),
@@ -248,7 +249,11 @@ class Shard:
         # Only chat, which has a mask, went through the template.
         for key in ("tokenizer", "template") if self.masked else ("tokenizer",):
             if self.identity.get(key, identity[key]) != identity[key]:
-                flags = "--chat_template and --chat_template_kwargs" if key == "template" else "--tokenizer_path"
+                flags = (
+                    "--chat_template, --chat_template_kwargs and --mm_processor_kwargs"
+                    if key == "template"
+                    else "--tokenizer_path"
+                )
                 raise UserError(
                     f"{self.path} was made with another {key} than this model's. Prepare the data again, or give the "
                     f"{flags} that it was prepared with."

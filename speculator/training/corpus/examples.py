@@ -46,10 +46,10 @@ class Examples:
         if not (source := settings.example_prompts):
             return cls((given,) if given.system or given.tools else ())
         prompts = read_prompts(source, settings.col_name, MOST_EXAMPLES + 1)
-        chats = [prompt.content for prompt in prompts if isinstance(prompt.content, Chat)]
+        chats = [prompt.content for prompt in prompts if isinstance(prompt.content, Chat) and not prompt.has_images]
         if len(prompts) > MOST_EXAMPLES or len(chats) < len(prompts):
             raise UserError(
-                f"--example_prompts takes up to {MOST_EXAMPLES:,} prompts, as text. Give {source} as --data_path."
+                f"--example_prompts takes up to {MOST_EXAMPLES:,} prompts, as text alone. Give {source} as --data_path."
             )
         return cls(tuple(_example(chat, given) for chat in chats))
 

@@ -18,6 +18,7 @@ from fms_fsdp.backends.devices import fast_dtype
 from fms_fsdp.backends.x86.linear import BYTES_IN_A_WEIGHT
 from fms_fsdp.base.loading.pretrained import empty_model, load_config, load_tokenizer
 from fms_fsdp.base.loading.quantized import packed_bytes, stays_packed
+from fms_fsdp.base.loading.towers import vision_of
 from fms_fsdp.base.models.architecture import active_parameters, expert_count
 from fms_fsdp.base.models.footprint import Footprint, generation_budget
 from fms_fsdp.base.models.interface import Layout
@@ -113,7 +114,10 @@ class Estimate:
         if not Path(config.data_path).expanduser().exists():
             return Lengths(longest_unanswered=config.regenerate * ASSUMED_PROMPT)
         tokenizer = self._tokenizer()
-        set_chat_options(tokenizer, config.template_text(tokenizer.chat_template), config.template_kwargs())
+        vision = vision_of(config.base_name(), config.trust_remote_code, config.processor_kwargs())
+        set_chat_options(
+            tokenizer, config.template_text(tokenizer.chat_template), config.template_kwargs(), vision=vision
+        )
         return sample_lengths(config, tokenizer, config.regenerate, config.answer_length)
 
     def _tokenizer(self) -> Any:

@@ -46,7 +46,8 @@ def prompts_of(turns: list[Piece]) -> list[Prompt]:
 
 
 def write_prompts(prompts: list[Prompt], path: Path) -> None:
-    """As token ids, which every command takes for --prompts."""
+    """As token ids, which every command takes for --prompts. Those with images have none that a server takes."""
+    prompts = [prompt for prompt in prompts if not prompt.has_images]
     keep_if_changed(path, is_prompts)
     replace_text(path, "".join(json.dumps({"input_ids": prompt.content}) + "\n" for prompt in prompts))
 

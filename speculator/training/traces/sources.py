@@ -17,6 +17,7 @@ from fms_fsdp.base.generation import Request, Turn
 from fms_fsdp.base.models.description import BaseDescription
 from fms_fsdp.base.stored_traces import known_states, text_of
 from fms_fsdp.base.trace import Trace
+from fms_fsdp.data.stream.images import with_placeholders
 from fms_fsdp.data.stream.packing import TOKENS_PER_TARGET, Piece, pack, packed_length, split_row
 from fms_fsdp.data.stream.rows import DummyStream, Stream
 from fms_fsdp.mesh import World
@@ -80,13 +81,15 @@ class Passes:
         }
         passes += [blank] * (max(self.world.gather(len(passes))) - len(passes))
         packed = [[pack(pieces) for pieces in each.values()] for each in passes]
-        texts = list(map(text_of, packed))
+        texts = [_as_drafted(text_of(each)) for each in packed]
 
         def traced(number: int) -> Trace:
             if runner is None:
                 return replace(texts[number], states=known_states([*passes[number].values()])).to(self.world.device)
             later = (pack(short) for row in then for short in split_row(row, row_targets(self.length)))
-            return runner.read(packed[number], self.layers, packed[number + 1] if packed[number + 1 :] else later)
+            return _as_drafted(
+                runner.read(packed[number], self.layers, packed[number + 1] if packed[number + 1 :] else later)
+            )
 
         return [Part(texts[n], [*each], partial(traced, n), self.as_served) for n, each in enumerate(passes)]
 
@@ -104,6 +107,10 @@ class Passes:
             passes.append(dict(short[:size]))
             del short[:size]
         return passes
+
+
+def _as_drafted(trace: Trace) -> Trace:
+    return replace(trace, tokens=with_placeholders(trace.tokens))
 
 
 @dataclass(frozen=True)
