@@ -19,6 +19,7 @@ from fms_fsdp.data.stream.images import has_images, with_placeholders
 from fms_fsdp.data.stream.prefixes import Prefixes
 from speculator.decoding.decoder import Pass, Sampling, decode, replay, tokens_of
 from speculator.decoding.drafting import Strategy
+from speculator.decoding.lookup import Lookup
 from speculator.drafters.interface import Drafter
 from speculator.evaluation.figures import Answer
 from speculator.training.objective.alignment import align
@@ -61,6 +62,23 @@ def chain_lengths(drafter: Drafter, prompt: list[int], answer: list[int], featur
         lengths.append(each[at] + 1)
         at += lengths[-1]
     return lengths
+
+
+def lookup_passes(prompt: list[int], answer: list[int], depth: int) -> int:
+    """The verifications that lookup takes with a chain as long as the drafter's. A tree that is cut to what pays here
+    would make the comparison depend on this machine's load."""
+    lookup, at, passes = Lookup(), 1, 0
+    lookup.extend(prompt + answer[:1])
+    while at < len(answer):
+        matches, end = lookup.matches, at
+        while end < min(at + depth, len(answer) - 1):
+            guesses = lookup.guesses(matches)
+            if max(guesses, key=guesses.__getitem__, default=None) != answer[end]:
+                break
+            matches, end = lookup.follow(matches, answer[end]), end + 1
+        lookup.extend(answer[at : end + 1])
+        at, passes = end + 1, passes + 1
+    return passes
 
 
 def timed_answers(base: BaseModel, strategy: Strategy, questions: list[Question]) -> Iterator[tuple[int, Answer]]:
@@ -137,9 +155,9 @@ def _scored(strategy: Strategy, prompt: list[int], passes: list[Pass]) -> Answer
     assert strategy.drafter is not None
     answer, features = tokens_of(passes), torch.cat([made.features for made in passes])
     chain = chain_lengths(strategy.drafter.unrounded, prompt, answer, features)
-    lookup_passes = len(list(replay(replace(strategy, drafter=None), prompt, answer, features))) - 1
+    by_lookup = lookup_passes(prompt, answer, strategy.drafter.unrounded.shape.depth)
     drafted = sum(made.drafted for made in passes)
-    return Answer([made.tokens for made in passes], drafted, len(prompt), chain, lookup_passes)
+    return Answer([made.tokens for made in passes], drafted, len(prompt), chain, by_lookup)
 
 
 def _reference_logits(base: BaseModel, text: list[int], last: int) -> tuple[str, Tensor]:

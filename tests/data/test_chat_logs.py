@@ -340,7 +340,7 @@ def test_columns_that_only_share_a_name_with_a_known_field_are_named(tmp_path):
         ({"request": {"input": "q", "conversation": "c"}}, "sets conversation"),
         ({"request": {"model": "m", "prompt": "q", "echo": True}}, "sets echo"),
         ({"request": {"input": "q", "previous_response_id": "r"}}, "previous_response_id"),
-        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "not text.*image_url"),
+        ({"messages": [user([{"type": "video_url", "video_url": {}}])]}, "not text.*video_url"),
         ({"messages": ASKED, "chat_template_kwargs": {"tokenize": True}}, "no variables.*tokenize"),
         ({"custom_id": "1", "response": {"body": RESPONSE}}, "result of a batch"),
     ],

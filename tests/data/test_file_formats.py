@@ -346,7 +346,7 @@ REFUSED = {
     "deep.jsonl": (b"[" * 200_000, "nested too deeply"),
     "long.jsonl": (b"x" * 400_000, "line 1, has over 300,000 characters"),
     "surrogate.jsonl": (rb'{"text": "\ud83d"}', "surrogate"),
-    "image.jsonl": (json.dumps([user([{"type": "image_url"}])]).encode(), "not text"),
+    "audio.jsonl": (json.dumps([user([{"type": "input_audio"}])]).encode(), "not text"),
     "endless.jsonl": (json.dumps([user("q")] * 1001).encode(), "more than 1,000 messages"),
     "cut.jsonl.gz": (FILES["a.jsonl.gz"][:-20], "truncated"),
     "cut.parquet": (FILES["a.parquet"][:-20], "truncated"),

@@ -9,7 +9,15 @@ from scipy import stats
 from tiny import save_tiny
 
 from speculator.cli import main
+from speculator.evaluation.answers import lookup_passes
 from speculator.evaluation.comparison import compare
+
+
+@pytest.mark.parametrize("depth", [1, 3, 7])
+def test_lookup_is_given_as_many_drafts_as_the_drafter(depth):
+    passage = list(range(100, 125))
+    assert lookup_passes([1, *passage, 2], passage, depth) == 24 / (depth + 1)
+    assert lookup_passes([1, 2], passage, depth) == 24
 
 
 def trial(random, prompts, gain):
