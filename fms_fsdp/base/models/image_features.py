@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fms_fsdp.data.chat.vision import Vision
+from fms_fsdp.data.read.images import Image
 from fms_fsdp.data.stream.images import STORE
 from fms_fsdp.folders import replacing_file
 
@@ -61,7 +62,7 @@ class Features:
 
     @torch.no_grad()
     def _encoded(self, key: int) -> Encoded:
-        inputs, encode = self.inputs(STORE[key].pixels()), self._body.get_image_features
+        inputs, encode = self.inputs(Image(STORE[key]).pixels()), self._body.get_image_features
         wanted = inspect.signature(encode).parameters
         output = encode(**{name: x for name, x in inputs.items() if name in wanted}, return_dict=True)
         encoded = _flat({"output": {name: x for name, x in output.items() if name not in _UNUSED}})

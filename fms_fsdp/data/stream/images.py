@@ -8,13 +8,12 @@ images apart with no code of its own, and only the base model looks them up.
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
 import xxhash
 
-from fms_fsdp.data.read.images import Image
 from fms_fsdp.errors import UserError
 from fms_fsdp.folders import replacing_file
 
@@ -46,8 +45,13 @@ def with_placeholders(tokens: Any) -> Any:
     return tokens * ~is_image + (-2 - tokens[is_image].max()) * is_image
 
 
-def key_of(image: Image) -> int:
-    return xxhash.xxh3_64_intdigest(image.data) % 4**KEY_BITS
+def key_of(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data) % 4**KEY_BITS
+
+
+class Image(Protocol):
+    @property
+    def data(self) -> bytes: ...
 
 
 class Store:
@@ -72,7 +76,7 @@ class Store:
             self._writes_to = None
 
     def add(self, image: Image) -> int:
-        self._held[(key := key_of(image)), id(image)] = image
+        self._held[(key := key_of(image.data)), id(image)] = image
         if self._writes_to and not (path := self._writes_to / f"{key:015x}").exists():
             path.parent.mkdir(exist_ok=True)
             # Another rank may be writing the same image, and then takes this one's file.
@@ -86,16 +90,16 @@ class Store:
     def __contains__(self, key: int) -> bool:
         return bool(self.path(key)) or any(held == key for held, _ in self._held)
 
-    def __getitem__(self, key: int) -> Image:
+    def __getitem__(self, key: int) -> bytes:
         path = self.path(key)
-        held = (image for (own, _), image in self._held.items() if own == key)
-        image = Image(path.read_bytes()) if path else next(held, None)
-        if not (image and image.source and key_of(image) == key):
+        held = (image.data for (own, _), image in self._held.items() if own == key)
+        data = path.read_bytes() if path else next(held, b"")
+        if key_of(data) != key:
             raise UserError(
                 f"The image {path or f'{key:015x}'} of the shards is missing or damaged. Restore the folder `{FOLDER}` "
                 "beside them, or delete both and repeat the command that made them."
             )
-        return image
+        return data
 
 
 # One for the process: a key follows from its image alone, so no two users of it can disagree.
