@@ -157,4 +157,5 @@ def test_a_packed_drafter_guesses_nearly_what_its_own_weights_do(variant, monkey
     monkeypatch.setattr(frozen_drafter, "WORTH_ROUNDING", 0)
     packed = probabilities()
     monkeypatch.setattr("fms_fsdp.backends.plain.Plain.packs", lambda *_: False)
-    assert 0 < (packed - probabilities()).abs().sum(-1).max() < 0.2
+    most = 0.2 if library.lanes() == 16 else 0.5  # AVX2 has weights of 7 bits
+    assert 0 < (packed - probabilities()).abs().sum(-1).max() < most
