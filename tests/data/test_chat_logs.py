@@ -185,7 +185,8 @@ def test_a_call_as_the_logged_answer(documents):
         [*(chunk(tool_calls=[{"index": 0} | piece]) for piece in pieces), chunk("tool_calls")],
         claude_stream(*block(USE | {"input": {}}, *deltas)),
     ]
-    assert documents(*({"request": REQUEST | {"tools": [TOOL]}, "response": r} for r in responses)) == [CALL] * 3
+    for response in responses:
+        assert documents({"request": REQUEST | {"tools": [TOOL]}, "response": response}) == [CALL]
 
 
 def test_alpacas_history(documents):
@@ -214,9 +215,13 @@ def test_the_instructions_of_responses_are_its_system_prompt(documents):
 
 def test_each_choice_is_a_chat_and_one_cut_short_has_no_end_token(documents):
     endings = {"finish_reason": "length"}, {"finish_reason": "stop", "stop_reason": "\n"}, {"finish_reason": "stop"}
-    response = {"choices": [{"message": SAID} | ending for ending in endings]}
+    response = {"choices": [{"message": SAID | {"content": text}} | ending for text, ending in zip("567", endings)]}
     cut = "<user>2+5?<bot>«7»"
-    assert documents({"request": REQUEST, "response": response}) == [cut, cut, SEVEN]
+    assert documents({"request": REQUEST, "response": response}) == [
+        cut.replace("«7", "«5"),
+        cut.replace("7", "6"),
+        SEVEN,
+    ]
     assert documents({"request": REQUEST, "response": CHUNKS[:2]}) == [cut]
 
 
@@ -313,8 +318,8 @@ def test_logged_reasoning(documents):
         CLAUDE | {"content": [{"type": "thinking", "thinking": "why", "signature": "x"}, *CLAUDE["content"]]},
         {"output": [{"type": "reasoning", "content": [{"type": "reasoning_text", "text": "why"}]}, ITEM]},
     ]
-    rows = [{"request": REQUEST, "response": response} for response in responses]
-    assert documents(*rows, tokenizer=THINKER) == ["<user>2+5?<bot>«<mull>why</mull>7<end>»"] * 3
+    for row in ({"request": REQUEST, "response": response} for response in responses):
+        assert documents(row, tokenizer=THINKER) == ["<user>2+5?<bot>«<mull>why</mull>7<end>»"]
 
 
 def test_fields_that_are_not_understood_are_named(tmp_path):

@@ -28,7 +28,7 @@ from data_fixtures import (
 )
 
 from fms_fsdp.data.options import DataOptions
-from fms_fsdp.data.prepare import preparation
+from fms_fsdp.data.prepare import growth, preparation
 from fms_fsdp.data.prepare.preparation import check_source, ensure_shards, prepare
 from fms_fsdp.data.prepare.sampling import Lengths, sample_lengths
 from fms_fsdp.data.stream.corpus import Corpus
@@ -229,8 +229,8 @@ def test_a_manifest_that_names_a_column_with_half_a_character_is_not_damaged(tmp
 
 
 def test_a_source_is_read_for_its_checksum_only_if_it_was_touched(tmp_path, monkeypatch):
-    path, hashed, checksum = questions(tmp_path, 1), [], preparation._checksum
-    monkeypatch.setattr(preparation, "_checksum", lambda file: hashed.append(file) or checksum(file))
+    path, hashed, checksum = questions(tmp_path, 1), [], growth.checksum
+    monkeypatch.setattr(growth, "checksum", lambda file: hashed.append(file) or checksum(file))
     assert not run(path).reused and run(path).reused and len(hashed) == 1
     os.utime(path, (1, 1))
     assert run(path).reused and run(path).reused and len(hashed) == 2

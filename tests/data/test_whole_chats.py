@@ -40,12 +40,12 @@ def test_a_chat_past_the_context_is_cut_or_skipped_and_counted(tmp_path):
     chats = [
         [user("q"), assistant("a")],
         [user("q"), assistant("a" * 100)],
-        [user("q"), assistant("a"), user("r" * 100), assistant("b")],
+        [user("p"), assistant("a"), user("r" * 100), assistant("b")],
         [user("q" * 100), assistant("a")],
     ]
     summary = summary_of(tmp_path, [{"messages": chat} for chat in chats], context_length=40)
     cut = exchange("q", "a" * 20).replace("<end>»", "»")
-    assert marked_documents(tmp_path / "out") == [exchange("q", "a"), cut, exchange("q", "a")]
+    assert marked_documents(tmp_path / "out") == [exchange("q", "a"), cut, exchange("p", "a")]
     assert (summary.truncated, summary.past_context, summary.split, summary.skips.total) == (2, 1, 0, 0)
     assert "cut off at the model's context length: 2" in str(summary) and "model's context: 1" in str(summary)
     with pytest.raises(UserError, match="no answer starts within the model's context: 1"):

@@ -18,7 +18,7 @@ from fms_fsdp.data.rows.examples import Chat, is_trained
 from fms_fsdp.data.rows.records import Record
 from fms_fsdp.data.stream.shards import Origin, Shard
 
-# Outside a log, a shorter answer is not known by its text alone, since many chats have it.
+# Outside a log, a shorter answer or a call is not known by its text alone, since many chats have it.
 TELLING_CHARACTERS = 64
 # An exchange that is continued in more ways is no conversation, but a greeting or an example that many open with.
 MOST_BRANCHES = 8
@@ -56,7 +56,7 @@ class Request(NamedTuple):
             if text is None and turn == last:
                 answers.append(Answer(turn, True, asked, asked, asked, asked))
             elif is_answer and text is not None:
-                anywhere = _hash(said) if chat.logged or len(said) >= TELLING_CHARACTERS else here
+                anywhere = _hash(said) if chat.logged or len(text) >= TELLING_CHARACTERS else here
                 answers.append(Answer(turn, is_trained(message), exact, asked, here, anywhere))
             asked = here
         return cls(tuple(answers[:-1]), answers[-1], chat.logged, "cut_short" in chat.messages[-1])
@@ -135,7 +135,8 @@ def _parts(requests: list[Request], known: dict[int, int]) -> Iterator[Part]:
                 is_ours = claims(number, request, answer.here)
             else:
                 is_elsewhere = any(owners.get(mark) not in (None, request.last.asked) for mark in answer[-2:])
-                is_ours = not is_elsewhere and claims(number, request, answer.anywhere)
+                mark = answer.anywhere if request.is_logged else answer.here
+                is_ours = not is_elsewhere and claims(number, request, mark)
             if is_ours:
                 own.append(answer)
             else:
