@@ -85,11 +85,10 @@ def test_a_run_reports_before_and_after_and_transformers_loads_what_it_trained(m
     _, metrics = train(run, model_path=model, evaluate=True, base_dtype="fp32", **flags, **MTP_RUN)
     result = json.loads((run / "evaluation.json").read_text())
     assert metrics[27]["loss"] < 0.8 * metrics[0]["loss"]
-    assert (
-        f"{result['chain_acceptance_length_before']:.2f} tokens a pass with the model's own" in capsys.readouterr().out
-    )
+    before_it = f"from {result['chain_acceptance_length_before']:.2f} at its start"
+    assert before_it in capsys.readouterr().out
     main(["report", str(run)])
-    assert "own head" in (run / "report.html").read_text()
+    assert before_it in (run / "report.html").read_text()
 
     main(["export", f"--speculator_path={run}", "--format=mtp", f"--output={output}"])
     before = assert_transformers_agrees(model, opened(model)[1])

@@ -175,7 +175,9 @@ def test_layers_that_are_not_what_they_are_said_to_be_are_refused(tiny_folder, t
                 runner.check(())
 
 
-def test_as_many_requests_as_allowed_are_in_flight_and_no_more(tiny_folder, server):
+def test_as_many_requests_as_allowed_are_in_flight_and_no_more(tiny_folder, server, monkeypatch):
+    monkeypatch.setattr("speculator.server.throttle.FIRST_LIMIT", 8)  # as once it has grown on an idle server
+    monkeypatch.setattr("speculator.server.throttle.SLOWER", float("inf"))
     together, flying, counts = threading.Barrier(4, timeout=PATIENCE), [], []
 
     def arrive(request):
