@@ -32,6 +32,7 @@ def test_the_plain_corpus_is_ours_where_sampling_has_one_choice():
     assert run_requests(tiny_model(), scripts, top_k=1) == ours
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="memory is read from /proc")
 def test_the_parts_for_a_gpu_run_on_a_random_model(tmp_path, monkeypatch):
     small = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}

@@ -123,7 +123,8 @@ def test_a_budget_takes_8_bits_and_a_step_count_or_a_full_memory_does_not(train,
     monkeypatch.setattr(corpus_writer, "free_memory", lambda *_: 1e9)
     train(tmp_path / "full", model_path=wide, **A_MOMENT)
     assert [in_8_bits(tmp_path / name) for name in ("budget", "declined", "steps", "full")] == [True, *[False] * 3]
-    assert shards(tmp_path / "budget") != shards(tmp_path / "declined") == shards(tmp_path / "full")
+    budget, declined, full = (shards(tmp_path / name)[0] for name in ("budget", "declined", "full"))
+    assert budget != declined == full  # whether more follow is up to the clock
 
 
 @pytest.mark.parametrize("first_release", [False, True])

@@ -87,7 +87,7 @@ def test_a_prepared_folder_needs_its_images_and_nothing_else(model, refusal, tmp
     assert "missing or damaged" in refusal(main, [*words, f"--ckpt_save_path={tmp_path}/again"])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "tp"])
+@pytest.mark.parametrize("strategy", ["fsdp", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ddp", "tp"))])
 def test_two_ranks_train_the_weights_of_one(model, tmp_path, strategy):
     rows = [[*chat, assistant(f"It is number {n}.")] for n, chat in enumerate(CHATS[:8])]
     settings = RUN | {

@@ -27,7 +27,9 @@ def twin(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("ranks", [{}, {"nproc": 2, "speculator_sharding": "sdp"}])
+@pytest.mark.parametrize(
+    "ranks", [{}, pytest.param({"nproc": 2, "speculator_sharding": "sdp"}, marks=pytest.mark.slow)]
+)
 def test_training_that_does_harm_is_undone(twin, train, tmp_path, capfd, ranks):
     weights, _ = train(tmp_path / "run", **RUN, **ranks, init_from=twin, learning_rate=1.0)
     torch.testing.assert_close(weights["lm_head.weight"], tiny_model().lm_head.weight, atol=0, rtol=0)

@@ -98,7 +98,7 @@ def losses(space, name, family, ranks=1, **changes):
     [
         ("ddp", "no_shard", "mlp", {"data_path": None, "corpus_tokens": 150, "answer_length": 8, **EVALUATED}),
         ("fsdp", "fsdp", "eagle3", {"low_cpu_fsdp": True, "forward_prefetch": True}),
-        ("hsdp", "sdp", "dflash", {}),
+        pytest.param("hsdp", "sdp", "dflash", {}, marks=pytest.mark.slow),
         ("tp", "hybrid", "llama", {"tp_size": 2, "fsdp_activation_checkpointing": True, **EVALUATED}),
         ("ddp", "hybrid_zero2", "mlp", {"cpu_offload": True}),
     ],
@@ -115,7 +115,12 @@ def test_every_layout_on_two_gpus_gives_the_losses_of_a_cpu(space, base, shardin
     assert found == pytest.approx(expected, abs=1e-3 if REAL or "data_path" in others else 1e-4)
 
 
-SIXTEEN_BITS = [(family, {"param_dtype": "bf16"}) for family in FORMATS] + [("eagle3", {"param_dtype": "fp16"})]
+SIXTEEN_BITS = [(family, {"param_dtype": "bf16"}) for family in ("mlp", "dflash")] + [
+    ("eagle3", {"param_dtype": "fp16"})
+]
+SIXTEEN_BITS += [
+    pytest.param(family, {"param_dtype": "bf16"}, marks=pytest.mark.slow) for family in ("eagle3", "llama")
+]
 COMPILED = [(family, {"param_dtype": "bf16", "use_torch_compile": True}) for family in ("mlp", "eagle3") if REAL]
 
 

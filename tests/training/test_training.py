@@ -17,7 +17,7 @@ from speculator.training.plan.drafter_flags import new_shape
 from speculator.training.plan.recipes import with_defaults
 from speculator.training.trainer import Trainer
 
-CASES = [(family, "llama") for family in FROM_SCRATCH]
+CASES = [pytest.param(family, "llama", marks=[pytest.mark.slow] * ("dflash" in family)) for family in FROM_SCRATCH]
 CASES += [pytest.param("mlp", name, marks=pytest.mark.slow) for name in ARCHITECTURES if name != "llama"]
 
 

@@ -108,7 +108,7 @@ def test_a_plain_server_that_fails_ends_the_command(fault, line, in_llama_cpp, e
     assert not engine.survivors() and not (tmp_path / "tune.json").exists()
 
 
-@pytest.mark.parametrize("foreseen", [True, False])
+@pytest.mark.parametrize("foreseen", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_servers_run_one_at_a_time_where_two_do_not_fit(foreseen, in_llama_cpp, engine, tmp_path, monkeypatch, capsys):
     if foreseen:  # the first takes most of a GPU
         free = iter([[100e9, 80e9], [99e9, 8e9]])
