@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from tiny import SMALL_RUN, save_tiny
 
+from fms_fsdp.data.stream.images import STORE
 from speculator.cli import main
 from speculator.evaluation.html_report import write_report
 
@@ -72,3 +73,9 @@ def refusal(capsys):
         return capsys.readouterr().err
 
     return call
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_other_images():
+    """The store is the process's, and would find the features that another file's tests have kept."""
+    STORE._folders.clear()
