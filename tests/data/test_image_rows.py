@@ -118,6 +118,7 @@ def test_requests_that_differ_only_in_their_image_are_two_conversations(read, da
         ({"messages": [user("Draw"), assistant([part(CAT)])]}, "in an answer"),
         (chat({"type": "input_audio", "input_audio": {}}), "audio"),
         (sharegpt("<video>What?", videos=["a.mp4"]), "not text or an image"),
+        ({"image": "a.png"}, "no column with a known name"),
     ],
 )
 def test_a_bad_image_is_a_bad_row_with_its_cause(read, data, monkeypatch, row, cause):

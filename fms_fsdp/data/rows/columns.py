@@ -131,7 +131,7 @@ def _choose(columns: tuple[str, ...], filled: frozenset[str], col_name: str | No
             found = found or [name for name in names if name in filled and name in kind]
         # A row may be empty but for its id.
         found = found or [name for name in names if name not in filled and name in CHATS + PROMPTS + TEXTS + INPUTS][:1]
-        found = found or (names if len(names) == 1 else [])
+        found = found or (names if len(names) == 1 and names[0] not in IMAGES else [])
     if len(found) != 1:
         problem = "has several columns that could be the data" if found else "has no column with a known name"
         raise BadRow(f"{problem}: choose with --col_name=COLUMN or --col_name=PROMPT,ANSWER", listing)
