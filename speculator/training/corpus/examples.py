@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -99,9 +100,8 @@ class Examples:
     @cached_property
     def _template(self) -> set[str]:
         distinct = [set(question.split("\n")) for question in set(self.questions)]
-        lines = [line for own in distinct for line in own]
-        values, counts = np.unique(np.array(lines, object), return_counts=True)
-        return set(values[counts > max(len(distinct) / 2, 1)])
+        counts = Counter(line for own in distinct for line in own)
+        return {line for line, count in counts.items() if count > max(len(distinct) / 2, 1)}
 
 
 def _example(chat: Chat, given: Example) -> Example:

@@ -1,7 +1,7 @@
 """What an update trains on: the logs that the served drafter has not learnt, and as much again of those that it has."""
 
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -28,9 +28,8 @@ def write_mixture(new: Corpus, old: Corpus | None, folder: Path, identity: dict[
     """Each document keeps its conversation, and so its side of the split."""
     places = [*_sample(new, 1, seed), *(_sample(old, new.targets / old.targets, seed) if old else ())]
     with replacing_folder(folder) as partial:
-        for number in count():
-            if not (some := places[number * SHARD_DOCUMENTS :][:SHARD_DOCUMENTS]):
-                break
+        for number, start in enumerate(range(0, len(places), SHARD_DOCUMENTS)):
+            some = places[start : start + SHARD_DOCUMENTS]
             documents: Any = (shard.read(at) for shard, at in some)
             origins = [shard.origin(at) for shard, at in some]
             write_shard(partial / f"{number:07}.arrow", map(_masked, documents), identity, origins=origins)
