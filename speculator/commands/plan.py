@@ -1,5 +1,7 @@
 """`speculator plan`: estimate what a run needs."""
 
+from dataclasses import replace
+
 import torch
 
 from fms_fsdp.backends import backend_of
@@ -8,7 +10,8 @@ from fms_fsdp.data.chat.template import Template
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
 from speculator.commands.in_engine import choose, tuning_of
-from speculator.commands.opening import check_base, open_tokenizer
+from speculator.commands.opening import check_base, describe_base, open_tokenizer
+from speculator.drafters import family_of
 from speculator.evaluation.engine_sections import forecast_section
 from speculator.settings.commands import PlanConfig
 from speculator.storage.run_folder import RunFolder
@@ -19,6 +22,7 @@ from speculator.training.plan.memory_check import shortage
 from speculator.training.plan.recipes import with_defaults
 from speculator.training.plan.rehearsal import Account, Rehearsal
 from speculator.training.plan.room import Room, free_disk
+from speculator.training.start import choose_start
 
 # Of the GPUs that are planned for from a machine with none.
 GPUS_PER_NODE, GPU_BYTES, HOST_BYTES, DISK_BYTES = 8, 80e9, 128e9, 1e12
@@ -29,19 +33,19 @@ def plan(config: PlanConfig) -> None:
     check_base(config)
     run = estimate_for(config)
     if config.engine:
-        config, forecast = choose(given, tuning_of(config), run, _rates(run))
-        run = estimate_for(config)
+        chosen, forecast = choose(given, tuning_of(config), run, _rates(run))
+        run = run if chosen == config else estimate_for(chosen)
     settings, world, place = run.config, run.world, backend_of(run.device).label
     memory = run.held() | run.phases() | {"peak": run.peak(), "usable": run.capacity}
     if settings.server:
-        text_alone = Estimate(settings, world, run.capacity)
+        text_alone = Estimate(settings, world, run.capacity, start=run.drafter)
         memory["peak, if the server gives no hidden states"] = text_alone.peak()
     rates = "the measured rates of an H200" if _is_elsewhere(run) else "the speed of a matmul here"
     sections = {
         f"Mesh: {world.size} {place} ranks, {world.ranks_per_node} on a node": {
             f"base model, {settings.sharding_strategy}": f"{run.parameters / 1e6:,.0f} million parameters in "
             f"{str(run.dtype).removeprefix('torch.')}; {_mesh(world.size, run.sharing)}",
-            f"{settings.family} drafter, {settings.speculator_sharding}": f"{run.trained / 1e6:,.1f} million "
+            f"{family_of(run.drafter)} drafter, {settings.speculator_sharding}": f"{run.trained / 1e6:,.1f} million "
             f"parameters; {_mesh(world.size, run.shards)}",
         },
         f"{place} memory of a rank": _in_gb(memory),
@@ -68,7 +72,11 @@ def estimate_for(config: PlanConfig) -> Estimate:
     device = torch.device("cuda" if on_gpu else "cpu")
     capacity = GPU_BYTES if on_gpu and not has_gpu else usable_memory(device, per_node)
     world = World(device, size=size, ranks_per_node=per_node)
-    return Estimate(with_defaults(config, world, _reasons(config)), world, capacity, not config.server)
+    settings, start = with_defaults(config, world, _reasons(config)), None
+    if config.init_from or config.ckpt_load_path:  # which may borrow the model's embedding and LM head
+        base = describe_base(replace(settings, sharding_strategy="ddp", tp_size=1), World())
+        start = choose_start(base, settings, config).blank()
+    return Estimate(settings, world, capacity, not config.server, start)
 
 
 def account_for(run: Estimate) -> Account:

@@ -28,6 +28,7 @@ from speculator.training.loop import REPORTS_PER_VALIDATION, Loop
 from speculator.training.plan.course import MOST_EPOCHS
 from speculator.training.plan.estimate import Estimate
 from speculator.training.plan.forecast import Forecast, Rates
+from speculator.training.plan.memory_check import check_memory
 from speculator.training.plan.run_plan import Plan
 from speculator.training.start import Start, choose_start
 from speculator.training.traces.runner import Runner
@@ -47,6 +48,9 @@ def train_speculator(base: BaseDescription, runner: Runner, plan: Plan, estimate
     world, folder = plan.world, plan.folder
     start = choose_start(base, plan.config, plan.given, plan.record.facts if plan.has_weights else None)
     start = start if plan.has_weights else start.for_layers_of(runner, base)
+    if not estimate.knows_drafter:
+        with folder.noting_failure():
+            estimate = check_memory(plan.config, world, estimate.blocks, start.blank())
     if plan.config.engine:
         check_servable(plan.config.engine, start.family, start.shape, base.config)
     if estimate.lengths.has_images:

@@ -1,10 +1,11 @@
 """Batches follow the memory that there is, and a run that cannot fit is refused."""
 
 import json
+import re
 
 import pytest
 import torch
-from tiny import tiny_base, tiny_model
+from tiny import save_tiny, tiny_base, tiny_model
 
 from fms_fsdp.backends import devices
 from fms_fsdp.backends.plain import Plain
@@ -59,6 +60,19 @@ def test_a_run_too_large_for_its_container_is_refused_before_the_weights_load(
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", lambda *_, **__: pytest.fail("weights loaded"))
     message = refusal(train, tmp_path / "run", **flags)
     assert "may use 2.1" in message and cure in message
+
+
+def test_a_start_is_counted_at_its_own_size(train, tiny_folder, refusal, monkeypatch, tmp_path, capsys):
+    sizes = {"intermediate_size": 2**15, "tie_word_embeddings": False}
+    start, parameters = save_tiny(tmp_path / "start", **sizes), tiny_model(**sizes).num_parameters()
+    main(["plan", f"--model_path={tiny_folder}", f"--init_from={start}", "--device=cuda", "--world_size=2"])
+    assert re.search(rf"llama drafter, no_shard +{parameters / 1e6:.1f} million", capsys.readouterr().out)
+
+    # Weights, gradients and momentum alone would fill this.
+    limit_container(monkeypatch, tmp_path, "0::/", {"memory.max": int(Plain.runtime_bytes) + 12 * parameters})
+    train(tmp_path / "small", init_from=tiny_folder, speculator_width=None, num_steps=1, stage2_start_step=1)
+    monkeypatch.setattr("speculator.commands.job.open_base", lambda *_: pytest.fail("the blocks were loaded"))
+    assert "too little memory" in refusal(train, tmp_path / "run", init_from=start, speculator_width=None)
 
 
 def test_a_refused_run_can_be_tried_anyway(train, refusal, monkeypatch, tmp_path):

@@ -3,14 +3,13 @@
 Batches are sized by the same functions that size them in the run.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fms_fsdp.arithmetic import ceil_div
 from fms_fsdp.backends import backend_of
@@ -24,7 +23,7 @@ from fms_fsdp.base.models.footprint import Footprint, generation_budget
 from fms_fsdp.base.models.interface import Layout
 from fms_fsdp.base.models.parts import blocks_of
 from fms_fsdp.base.parallel.layout import check_layout, mesh_shape
-from fms_fsdp.base.trace import FINAL, Trace
+from fms_fsdp.base.trace import FINAL
 from fms_fsdp.data.chat_options import set_chat_options
 from fms_fsdp.data.prepare.conversion import BATCH_SIZE
 from fms_fsdp.data.prepare.sampling import ASSUMED_PROMPT, Lengths, sample_lengths
@@ -33,12 +32,13 @@ from fms_fsdp.data.stream.rows import prompt_bound
 from fms_fsdp.mesh import DTYPES, World
 from fms_fsdp.optim.muon import muon_parameters
 from speculator.drafters import FAMILIES
-from speculator.drafters.interface import Anchors, Drafter
+from speculator.drafters.interface import Drafter
 from speculator.settings.train import TrainConfig
 from speculator.training.corpus.examples import Examples
 from speculator.training.corpus.prompts import TEMPLATE_TOKENS, latest_answer, longest_chat
 from speculator.training.objective.alignment import chunk_rows
 from speculator.training.objective.losses import WHOLE_TEACHER
+from speculator.training.plan.activations import kept_for_backward
 from speculator.training.plan.drafter_flags import every_family_layers, new_shape
 from speculator.training.plan.recipes import with_defaults
 from speculator.training.traces.sources import SAMPLES_PER_DIMENSION, prompts_per_row, row_targets
@@ -64,9 +64,14 @@ class Work:
 
 
 class Estimate:
-    """Sizes are in bytes, for one rank that may use `capacity`. Without `blocks`, hidden states come from elsewhere."""
+    """Sizes are in bytes, for one rank that may use `capacity`. Without `blocks`, hidden states come from elsewhere.
 
-    def __init__(self, given: TrainConfig, world: World, capacity: float, blocks: bool = True) -> None:
+    The drafter is that of the flags, or a `start` with no weights.
+    """
+
+    def __init__(
+        self, given: TrainConfig, world: World, capacity: float, blocks: bool = True, start: Drafter | None = None
+    ) -> None:
         self.world, self.device, self.capacity, self.blocks = world, world.device, capacity, blocks
         self.backend = backend_of(world.device)
         self.config = config = with_defaults(given, world)
@@ -85,7 +90,8 @@ class Estimate:
         self.active = active_parameters(self.model, blocks_of(empty))
         self.in_head = _count(empty.get_output_embeddings())
         with torch.device("meta"):
-            self.drafter = FAMILIES[config.family](new_shape(self.model, config))
+            self.drafter = start or FAMILIES[config.family](new_shape(self.model, config))
+        self.knows_drafter = bool(start) or not (config.init_from or config.ckpt_load_path)
         self.trained, self.layers = _count(self.drafter), len({FINAL, *self.drafter.aux_layers})
         self.shards = config.shards(world.size, world.ranks_per_node)
 
@@ -240,9 +246,9 @@ class Estimate:
     @cached_property
     def _kept(self) -> tuple[float, float]:
         drafter, width = self.drafter, self.model.hidden_size
-        per_position, per_anchor = _kept_for_backward(drafter, width, drafter.trained_depths)
+        per_position, per_anchor = kept_for_backward(drafter, width, drafter.trained_depths)
         if self.backend.has_flash_attention:  # with which no depth keeps a copy of the text's keys
-            per_position = _kept_for_backward(drafter, width, 1)[0]
+            per_position = kept_for_backward(drafter, width, 1)[0]
         return per_position, per_anchor
 
     @property
@@ -360,27 +366,6 @@ class Estimate:
         copied = self.world.size > 1 or self.compute_dtype != torch.float32
         weights = self.trained * (4 / self.shards + copied * 2 * self.compute_dtype.itemsize)
         return weights + kept + 4 * self.backend.loss_copies * logits
-
-
-def _kept_for_backward(drafter: Drafter, base_width: int, depth: int) -> tuple[float, float]:
-    """The float32 bytes that autograd keeps for each position and each anchor, counted on the meta device."""
-    unit, shares = 16, drafter.anchor_shares(depth)
-
-    def count(length: int, anchors: int) -> int:
-        kept: list[Tensor] = []
-        text = torch.zeros(1, length, dtype=torch.long)
-        with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: kept[0]):
-            positions = torch.zeros(1, anchors, dtype=torch.long)
-            states = {layer: torch.zeros(1, length, base_width) for layer in (FINAL, *drafter.aux_layers)}
-            counts = tuple(math.ceil(anchors * share / shares[0]) for share in shares)
-            chosen = Anchors(positions, positions[..., None].expand(-1, -1, depth), counts)
-            outputs = drafter.unroll(Trace(text, text, text.bool(), states), chosen)
-        storages: set[Any] = {tensor.untyped_storage() for tensor in kept}
-        in_the_loss = 2 * sum(counts) * outputs[0, 0, 0].nbytes  # a copy of those that count, and its gradient
-        return sum(storage.nbytes() for storage in storages) + outputs.nbytes + in_the_loss
-
-    few, longer, fuller = count(unit, unit), count(2 * unit, unit), count(2 * unit, 2 * unit)  # all hold the weights
-    return (longer - few) / unit, (fuller - longer) / unit
 
 
 def _count(module: nn.Module) -> int:

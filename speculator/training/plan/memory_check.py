@@ -4,6 +4,7 @@ from fms_fsdp.backends import backend_of
 from fms_fsdp.backends.devices import host_memory, usable_memory
 from fms_fsdp.errors import UserError
 from fms_fsdp.mesh import World
+from speculator.drafters.interface import Drafter
 from speculator.settings.train import TrainConfig
 from speculator.training.plan.estimate import (
     ANSWERS,
@@ -17,7 +18,10 @@ from speculator.training.plan.estimate import (
     Estimate,
 )
 
-SMALLER_DRAFTER = "Lower --speculator_width or --draft_vocab_size, or divide it over the ranks by --speculator_sharding"
+SMALLER_DRAFTER = (
+    "Lower --speculator_width (of a new drafter) or --draft_vocab_size, or divide it over the ranks by "
+    "--speculator_sharding"
+)
 CURES = {
     LIBRARIES: "Start fewer ranks, or give the job more memory",
     BASE: "Divide it over more ranks with --sharding_strategy=tp or fsdp, use --base_dtype=bf16, or take"
@@ -42,10 +46,12 @@ def needs_blocks(config: TrainConfig) -> bool:
     return not config.server and (config.regenerate or config.evaluate or not replay_alone)
 
 
-def check_memory(config: TrainConfig, world: World, blocks: bool | None = None) -> Estimate:
-    """All ranks call this together: at the start, and again with `blocks` if those load unforeseen."""
+def check_memory(
+    config: TrainConfig, world: World, blocks: bool | None = None, start: Drafter | None = None
+) -> Estimate:
+    """All ranks call this together: first of all, once a `start` has been read, and if `blocks` load unforeseen."""
     capacity = min(world.gather(usable_memory(world.device, world.ranks_per_node)))
-    estimate = Estimate(config, world, capacity, needs_blocks(config) if blocks is None else blocks)
+    estimate = Estimate(config, world, capacity, needs_blocks(config) if blocks is None else blocks, start)
     if config.check_memory and (problem := shortage(estimate, min(world.gather(host_memory())))):
         raise UserError(f"{problem} `speculator plan` shows what takes the room; --check_memory=false tries anyway.")
     return estimate
@@ -60,11 +66,10 @@ def shortage(estimate: Estimate, host: float) -> str:
             f"There is too little host memory: loading the model takes about {estimate.loading_on_node / 1e9:,.0f} "
             f"GB on a node, which has {host / 1e9:,.0f}. {cure}."
         )
-    phase, needed = max(estimate.totals().items(), key=lambda item: item[1])
-    parts = {DRAFTER: held[DRAFTER], phase: estimate.phases()[phase]}
-    fixed = held[LIBRARIES] + held[BASE]
-    if fixed > estimate.capacity or config.init_from or config.ckpt_load_path:  # whose shape is not known yet
-        needed, parts = fixed, {name: held[name] for name in (LIBRARIES, BASE)}
+    parts = {name: held[name] for name in (LIBRARIES, BASE)}
+    if (needed := sum(parts.values())) <= estimate.capacity and estimate.knows_drafter:
+        phase, needed = max(estimate.totals().items(), key=lambda item: item[1])
+        parts = {DRAFTER: held[DRAFTER], phase: estimate.phases()[phase]}
     if needed <= estimate.capacity:
         return ""
     largest, place = (
