@@ -29,7 +29,8 @@ class DataOptions:
     strip_tokens: tuple[int, ...] = option((), "Tokens removed from both ends of fms-fsdp documents.", low=0)
     validation_share: float = option(
         None,
-        "Share of conversations or documents held out. Unset: 0.02, or up to 0.15 of a few chats.",
+        "Share of conversations or documents held out. Unset: 0.02; 0.06 of the corpus with --init_from; up to 0.15 "
+        "of a few chats.",
         low=0,
         high=0.5,
         of_text=True,

@@ -135,7 +135,8 @@ class Drafter(nn.Module, ABC):
         sizes = torch.stack(
             [weight.detach().std() for weight in self.parameters() if weight.ndim == 2 and len(weight) > 1]
         )
-        return min(self.peak_rate(), TUNING_STEP * float(sizes.median()) / getattr(self.shape, "layers", 1) ** 0.5)
+        # All layers move the output the same way, so their steps add up.
+        return min(self.peak_rate(), TUNING_STEP * float(sizes.median()) / getattr(self.shape, "layers", 1))
 
     def prime(self, trace: Trace) -> None:
         """After `initialize`, fit the starting weights to a sample of the data."""

@@ -64,6 +64,21 @@ def test_the_default_run_keeps_its_budget_uses_its_text_and_memorises_none(name,
         assert account.tokens / ranks > 2e6
 
 
+@pytest.mark.parametrize(("step", "fewest", "most"), [(0.02, 2.9, 4), (0.25, 1.5, 2.8), (4, 0.9, 1.2)])
+def test_a_start_repeats_its_text_for_as_long_as_that_took_to_make(step, fewest, most, tmp_path, monkeypatch):
+    """The text of a step takes some 0.6 seconds to make."""
+    estimate = estimate_of(MODELS["Llama 3.1 8B"], tmp_path, init_from="any", stage2_share=0)
+    forecast = Forecast(estimate, estimate.drafter, H200)
+    token = 0.5 * forecast.answer_tokens / forecast.chat_tokens / forecast.step_targets
+    monkeypatch.setattr(Forecast, "step", lambda *_: step)
+    monkeypatch.setattr(Forecast, "prefill", lambda _, tokens, *__: tokens * token)
+    monkeypatch.setattr(Forecast, "decoding_pass", lambda _, rows, *__: rows * token)
+    account = Rehearsal(forecast, Room(disk=0, device=1e13, host=0, ranks=1, limit=1e13)).play()
+    assert fewest <= account.epochs <= most and account.minutes == pytest.approx(20, rel=0.1)
+    if 1 < fewest < 2:
+        assert account.seconds[1] == pytest.approx(account.seconds[0], rel=0.15)
+
+
 def test_the_forecast_is_near_what_an_h200_took_and_not_under_it(tmp_path):
     """There, 128 rows gave 11,200 tokens a second, and 32 rows of 128 new tokens with their step took 1.07 s."""
     estimate = estimate_of(MODELS["Llama 3.1 8B"], tmp_path, drafter="mlp", batch_size=1, stage2_batch_size=32)

@@ -206,10 +206,18 @@ class Course:
         row = sum(lot.tokens for lot in whole) / sum(lot.rows for lot in whole) if whole else self.supply.row_tokens
         return latest.seconds / latest.tokens or self.costs.token, self.epoch_steps(latest) / latest.tokens, row
 
+    def _epochs(self) -> float:
+        """A trained start knows most of a general corpus, and soon memorises the rest. So it repeats a text for no
+        longer than that took to make."""
+        config, (making, epoch, _) = self.config, self._measure()
+        if not config.init_from or config.data_path or config.has_examples:
+            return EPOCHS
+        return min(max(making / (epoch * self.costs.steps[1]), 1), EPOCHS)
+
     def _next_lap(self, current: Round) -> Lap | None:
         assert self.supply
         supply, (making, epoch, row_tokens) = self.supply, self._measure()
-        room, seconds, training = supply.room - current.tokens, math.inf, EPOCHS * epoch * self.costs.steps[1]
+        room, seconds, training = supply.room - current.tokens, math.inf, self._epochs() * epoch * self.costs.steps[1]
         wanted = room
         if self.allowed and self.fixed_stage1 is None:
             seconds = self._stage1_seconds() - current.tokens * training
@@ -237,7 +245,7 @@ class Course:
             return max(round((self.fixed_stage1 - current.step) * share), 1)
         epoch = self.epoch_steps(current)
         spread = share and (self._stage1_seconds() - self._text_left * self._measure()[0]) * share / self.costs.steps[1]
-        return max(math.floor(min(max(EPOCHS * epoch, spread), MOST_EPOCHS * epoch)), 1)
+        return max(math.floor(min(max(self._epochs() * epoch, spread), MOST_EPOCHS * epoch)), 1)
 
     def _lasts(self, step: int, seconds: float) -> bool:
         """Whether the text at hand does for so many more seconds of training."""

@@ -15,6 +15,8 @@ FMS_FSDP_STEPS = 21_000  # of its script
 # Stage 2's share of --num_steps.
 STAGE2_STEPS = {"fms_fsdp": 6_000 / FMS_FSDP_STEPS, "tuned": 0.02}
 FEWEST_MUON_ROWS = 64
+# The usual share of a short run's corpus is too little to tell trained weights from their start.
+HELD_OUT, HELD_OUT_TO_JUDGE = 0.02, 0.06
 # Small steps suit a device that is as quick for each token on few as on many. Others need large ones to be kept busy.
 SMALL_STEPS = {
     "seq_length": 1024,
@@ -49,7 +51,8 @@ def fill(config: TrainConfig, **values: Any) -> TrainConfig:
 def with_defaults(config: TrainConfig, world: World, reasons: bool = False) -> TrainConfig:
     """Resolve all that needs no timing and no drafter. A model that `reasons` before it answers needs room for both."""
     config = fill(config, **recipe_values(config), recipe=_recipe(config))
-    config = fill(config, sharding_strategy="ddp", validation_share=0.02, optimizer="muon")
+    held_out = HELD_OUT_TO_JUDGE if config.init_from and not config.data_path else HELD_OUT
+    config = fill(config, sharding_strategy="ddp", validation_share=held_out, optimizer="muon")
     if steps := config.num_steps:
         share = STAGE2_STEPS[config.recipe] if config.stage2_share is None else config.stage2_share
         config = fill(config, stage2_start_step=steps - round(steps * share))
