@@ -15,7 +15,7 @@ PROMISE, PROMISE_OF_LOOKUP = 0.5, 0.1
 
 @dataclass
 class Climb:
-    """One candidate's search: along each knob in turn while that gains, and again until none does."""
+    """One candidate's search: both ways along each knob in turn while that gains, and again until none does."""
 
     first: Draft
     knobs: Knobs
@@ -44,7 +44,9 @@ class Climb:
             for name, values in self.knobs.items():
                 place = values.index(getattr(best, name))
                 upward = yield from self._along(best, name, values[place + 1 :])
-                best = upward if upward != best else (yield from self._along(best, name, values[:place][::-1]))
+                # Also if that gained: a kernel's tiles make the cost of a pass rise in jumps.
+                downward = yield from self._along(best, name, values[:place][::-1])
+                best = max(upward, downward, key=self.speedups.__getitem__)
 
     def _along(self, best: Draft, name: str, values: Sequence[object]) -> Generator[Draft, None, Draft]:
         for value in values:

@@ -35,6 +35,16 @@ def test_a_climb_ends_near_the_best_of_the_grid_in_a_third_of_its_trials(seed):
     assert len(set(tried)) == len(tried) <= len(grid) / 3
 
 
+def test_a_jump_in_the_cost_of_verifying_does_not_hide_the_count_below_it():
+    """The costs are near those of llama.cpp in F16 with AVX2."""
+    verifying = dict(zip(TOKENS, (1.05, 1.1, 1.6, 1.8, 2.3, 3.5, 4.5), strict=True))
+    speedups = {tokens: acceptance_length(0.8, tokens) / (cost + 0.07 * tokens) for tokens, cost in verifying.items()}
+    climb = Climb(Draft("llama", tokens=3), {"tokens": TOKENS})
+    while draft := climb.next:
+        climb.record(speedups[draft.tokens])
+    assert max(climb.speedups.values()) == speedups[2] > speedups[5] > speedups[3]
+
+
 def test_every_candidate_gets_a_trial_and_then_the_best_get_the_most():
     speedups, order = [0.0, 0.8, 1.5], []
     climbs = [Climb(Draft("llama"), KNOBS) for _ in speedups]
