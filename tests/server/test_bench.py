@@ -12,6 +12,7 @@ from llama_cpp import LlamaServer, printed
 from serving import flags, save_ascii_model
 from stand_in import Handler, Reply
 
+from fms_fsdp.data.prompts import read_prompts
 from speculator.cli import main
 
 PROMPTS = [f"Question {number}: {'why ' * number}?" for number in range(8)]
@@ -237,3 +238,11 @@ def test_llama_cpp_with_and_without_a_drafter(train, bench, tmp_path, capsys):
     main(["report", str(run), f"--bench={tmp_path}/bench.json"])
     page = (run / "report.html").read_text()
     assert page.count("Measured in llama.cpp") == 2 and f"{level['tokens_per_second']:.1f}" in page
+
+
+def test_a_prompt_is_known_whatever_else_its_row_holds(tmp_path):
+    """As in MT-Bench. A saved baseline names its prompts so."""
+    rows = {"turns": ["Why?"]}, {"question_id": 1, "turns": ["Why?"], "reference": ["So."], "judge": "any"}
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    plain, fuller = (prompt.content for prompt in read_prompts(str(tmp_path / "prompts.jsonl")))
+    assert len(fuller.unread) > 1 and repr(plain) == repr(fuller)

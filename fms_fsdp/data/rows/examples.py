@@ -32,7 +32,9 @@ class Chat:
     kwargs: dict[str, Any] = field(default_factory=dict)  # variables for the chat template
     raw: bool = False  # a text completion, which a server gives the model without its template
     add_special_tokens: bool | None = None  # as the request says. By default, only where no template writes them
-    unread: frozenset[str] = frozenset()  # the row's fields that might matter and that are not understood
+    # The row's fields that might matter and that are not understood. A chat is known by its repr, where their order
+    # would differ from one process to the next.
+    unread: frozenset[str] = field(default=frozenset(), repr=False)
     bare: bool = field(default=False, compare=False)  # the question was a column of text, perhaps a whole prompt
     logged: bool = field(default=False, compare=False)  # the row is one call of a server
 
