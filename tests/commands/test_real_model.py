@@ -2,6 +2,9 @@
 
 import json
 
+import torch
+
+from fms_fsdp.backends import backend_of
 from speculator.cli import main
 
 
@@ -19,6 +22,7 @@ def test_brief_training_raises_acceptance_on_prompts_it_never_saw(tmp_path):
             "speculator_width": 512,
             "draft_vocab_size": 1024,
             "learning_rate": 3e-3,
+            "corpus_int8": backend_of(torch.device("cpu")).has_int8(torch.empty(0, 576)),
             "smoke_test": "none",
             "base_dtype": "fp32",
             "evaluate": False,
