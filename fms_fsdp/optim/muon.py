@@ -3,12 +3,12 @@
 torch's own always iterates in bfloat16, which most CPUs emulate a hundred times slower than float32.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import ParamsT
 
 from fms_fsdp.backends import backend_of
 from fms_fsdp.optim.weights import laid_like, whole
@@ -66,14 +66,17 @@ def flops_per_weight(matrix: Tensor, most_rows: int | None) -> float:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype, rows: int | None) -> None:
+    def __init__(self, parameters: ParamsT, weight_decay: float, dtype: torch.dtype, rows: int | None) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
         self.dtype = dtype  # of the iteration
         self.rows = rows  # the most in a block
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
+        for group in self.param_groups:
+            self._step_group(group)
+
+    def _step_group(self, group: dict[str, Any]) -> None:
         for parameter in group["params"]:
             if not self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)

@@ -1,5 +1,6 @@
 """A model under training on every rank: its sharding, its precision and its optimizer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,10 +25,21 @@ def compute_dtype(options: ReplicaOptions, device: torch.device) -> torch.dtype:
 
 
 class Replica:
-    """`module` returns a loss and its statistics. Every rank must give it the same starting weights."""
+    """`module` returns a loss and its statistics. Every rank must give it the same starting weights.
 
-    def __init__(self, module: nn.Module, options: ReplicaOptions, world: World, muon_rows: int | None = None) -> None:
+    A weight's learning rate is multiplied by the first of the `rate_factors` whose key is part of its name.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        options: ReplicaOptions,
+        world: World,
+        muon_rows: int | None = None,
+        rate_factors: Mapping[str, float] | None = None,
+    ) -> None:
         self.module, self.options, self.world, self.muon_rows = module.to(world.device), options, world, muon_rows
+        self.rate_factors = rate_factors or {}
         self.dtype = compute_dtype(options, world.device)
         if options.param_dtype == "tf32":
             torch.set_float32_matmul_precision("high")
@@ -37,13 +49,21 @@ class Replica:
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
 
     def _make_optimizers(self, for_muon: set[str]) -> None:
-        matrices = [p for name, p in self.module.named_parameters() if name in for_muon]
-        others = [p for name, p in self.module.named_parameters() if name not in for_muon]
+        matrices = self._groups({name: p for name, p in self.module.named_parameters() if name in for_muon})
+        others = self._groups({name: p for name, p in self.module.named_parameters() if name not in for_muon})
         self.optimizers: list[torch.optim.Optimizer] = []
         if matrices:
             self.optimizers.append(Muon(matrices, WEIGHT_DECAY, self.dtype, self.muon_rows))
         if others:
-            self.optimizers.append(torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=WEIGHT_DECAY, fused=True))
+            self.optimizers.append(torch.optim.AdamW(others, betas=(0.9, 0.95), fused=True))
+
+    def _groups(self, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+        """One for each factor. All decay equally fast."""
+        groups: dict[float, list[nn.Parameter]] = {}
+        for name, parameter in parameters.items():
+            factor = next((factor for key, factor in self.rate_factors.items() if key in name), 1)
+            groups.setdefault(factor, []).append(parameter)
+        return [{"params": own, "factor": x, "weight_decay": WEIGHT_DECAY / x} for x, own in groups.items()]
 
     def _shard(self) -> None:
         strategy, world = self.options.speculator_sharding, self.world
@@ -77,7 +97,8 @@ class Replica:
         # An overflow in one optimizer's gradients spoils the other's too, through the clipping.
         if not self.scaler.is_enabled() or norm.isfinite():
             for optimizer in self.optimizers:
-                optimizer.param_groups[0]["lr"] = learning_rate
+                for group in optimizer.param_groups:
+                    group["lr"] = learning_rate * group["factor"]
                 optimizer.step()
         self.scaler.update()
         self.module.zero_grad()
@@ -117,7 +138,7 @@ class Replica:
             self._make_optimizers({name for name in names.values() if f"{OPTIMIZER}{name}.momentum" in tensors})
         for optimizer in self.optimizers:
             state = optimizer.state_dict()
-            for index, parameter in enumerate(optimizer.param_groups[0]["params"]):
+            for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
                 if moments := within(f"{OPTIMIZER}{names[parameter]}.", tensors):
                     state["state"][index] = {
                         k: v if k == "step" else laid_like(parameter, v) for k, v in moments.items()

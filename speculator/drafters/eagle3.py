@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fms_fsdp.backends.devices import upload
-from fms_fsdp.base.trace import Trace
+from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
-from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression
+from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression, sized
 from speculator.drafters.layers.embeddings import TokenMatrix
 from speculator.drafters.layers.shapes import SLOW_ROPE_THETA, TappingShape, clamped_layers, late_layers
 from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, initialize_linears
@@ -26,6 +26,8 @@ HEAD_WIDTH = 128
 FEW_HEADS = 8
 # For the last token and the one before: the share of a head that holds its mark, and the score of a match.
 MARK_SHARES, MATCH_SCORES = (1 / 2, 5 / 16), (16, 8)
+# A sample has few tokens for each feature, and those tell little of the next state.
+FORESIGHT_RIDGE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,15 @@ def _evening(layers: Sequence[Tensor]) -> Tensor:
 class Eagle3(Drafter):
     Shape = Eagle3Shape
     learning_rate, rate_exponent = 1e-3, 0.7
+    rate_factors: ClassVar = {
+        "norm": 10,
+        "fc.": 1.5,
+        "v_proj": 1.5,
+        "o_proj": 1.5,
+        "q_proj": 0.5,
+        "k_proj": 0.5,
+        "mlp": 0.7,
+    }
     trains_across_documents = True
     export_names: ClassVar = {"embedding": "embed_tokens.weight", "midlayer": "layers.0"}
 
@@ -112,10 +123,23 @@ class Eagle3(Drafter):
 
     @torch.no_grad()
     def prime(self, trace: Trace) -> None:
-        """Start by copying. Anchor `t` is fed token `t+1`, and its features still tell tokens `t` and `t-1`."""
         aux_states = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
         if isinstance(self.input_norm, RMSNorm):
             self.input_norm.weight.copy_(_evening(aux_states))
+        chunks = zip(*(states.split(CHUNK_ROWS) for states in aux_states))
+        features = torch.cat([self._normed(torch.cat(chunk, dim=-1)) for chunk in chunks])
+        if self.shape.table_width:
+            self._start_foreseeing(features, trace.states[FINAL].flatten(0, 1))
+        self._start_copying(features, upload(trace.tokens.flatten(), self.embedding.device))
+
+    def _start_foreseeing(self, features: Tensor, final: Tensor) -> None:
+        """`fc` starts as the best linear guess at the base model's next final state, which is what its head reads."""
+        following = final.roll(-1, dims=0).float()
+        guess = regression(features, following.sub_(following.mean(dim=0)), FORESIGHT_RIDGE)
+        self.fc.weight.mul_(0.5).add_(sized(guess, features, 0.4))
+
+    def _start_copying(self, features: Tensor, text: Tensor) -> None:
+        """Anchor `t` is fed token `t+1`, and its features still tell tokens `t` and `t-1`."""
         width, head_width = self.shape.width, self.shape.head_width
         last, before = (int(share * head_width) for share in MARK_SHARES)
         if not can_copy(self.shape) or not before:
@@ -123,9 +147,7 @@ class Eagle3(Drafter):
         device, embed = self.embedding.device, self.midlayer.input_layernorm
         tokens = embed(self.embedding[self.vocabulary[:FITTED_TOKENS]])
         code = whitening(tokens)
-        chunks = zip(*(states.split(CHUNK_ROWS) for states in aux_states))
-        features = torch.cat([self._normed(torch.cat(chunk, dim=-1)) for chunk in chunks])
-        marks = embed(self.embedding[upload(trace.tokens.flatten(), device)]) @ code[-last:].T
+        marks = embed(self.embedding[text]) @ code[-last:].T
         told = regression(features, torch.cat([marks, marks.roll(1, dims=0)[:, :before]], dim=1))
         told[last:] /= (features @ told[last:].T).std().clamp(min=1e-6)
         self.fc.weight[: last + before] = 0.5 * told

@@ -76,6 +76,8 @@ class Drafter(nn.Module, ABC):
     Shape: ClassVar[Any] = FamilyShape
     learning_rate: ClassVar[float]  # at TUNED_WIDTH
     rate_exponent: ClassVar[float] = 0.0  # how it falls with the width
+    # Multiples of that rate, by a part of the weights' names.
+    rate_factors: ClassVar[dict[str, float]] = {}
     # The first part of each name in the state dict that engines spell otherwise.
     export_names: ClassVar[dict[str, str]] = {}
     # False where engines give it the base model's whole head.

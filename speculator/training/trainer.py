@@ -38,7 +38,7 @@ class Trainer:
     ) -> None:
         self.world = world
         self.objective = Objective(drafter, head, config, token_counts)
-        self.replica = Replica(self.objective, config, self.world, muon_rows(config))
+        self.replica = Replica(self.objective, config, self.world, muon_rows(config), drafter.rate_factors)
 
     def step(
         self, parts: list[Part], learning_rate: float, stopwatch: Stopwatch | None = None, unrolls: bool = True

@@ -3,10 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from drafting import random_tokens, read
 from tiny import tiny_base
 from transformers import LlamaConfig
 
+from fms_fsdp.base.trace import FINAL
 from speculator.drafters.eagle3 import Eagle3
 from speculator.drafters.llama import Llama
 from speculator.settings.drafter import DrafterSettings
@@ -29,6 +31,30 @@ def test_a_new_eagle3_copies_from_a_thousand_tokens_back():
     batch = align(trace, 1)
     drafts = drafter.logits(drafter.unroll(trace, batch.anchors(base.device)), 0).argmax(-1)
     assert (drafts == batch.tokens[..., 1:])[0, -51:-1].float().mean() > 0.8
+
+
+@torch.no_grad()
+def test_a_new_eagle3_drafts_what_the_features_tell_of_the_next_final_state():
+    base = tiny_base()
+    torch.manual_seed(0)
+    drafter = Eagle3(Eagle3.shape_for(base.config, DrafterSettings())).initialize(base.embedding, base.head.weight)
+    width = drafter.shape.width
+    telling = torch.randn(len(drafter.aux_layers) * width, width)
+
+    def told(seed):
+        trace = read(base, drafter, random_tokens(8, 60, seed=seed))
+        states = {layer: torch.randn(8, 60, width) for layer in drafter.aux_layers}
+        return replace(trace, states=states | {FINAL: (drafter.features(states) @ telling).roll(1, dims=1)})
+
+    drafter.prime(told(0))
+    trace = told(1)
+    anchors = align(trace, 1).anchors(base.device)
+    outputs = drafter.unroll(trace, anchors)[:, :, 0]
+    own, following = (
+        F.cosine_similarity(outputs, anchors.pick(trace.states[FINAL].roll(-ahead, dims=1)), dim=-1).mean()
+        for ahead in (0, 1)
+    )
+    assert abs(own) < 0.1 and following > 0.3  # the random weights and the copying heads write to the state too
 
 
 def test_a_run_of_the_first_release_keeps_its_shape():

@@ -20,10 +20,10 @@ def can_copy(shape: TransformerShape) -> bool:
     return shape.heads >= 3 and shape.width >= 3 * shape.head_width
 
 
-def regression(inputs: Tensor, targets: Tensor) -> Tensor:
+def regression(inputs: Tensor, targets: Tensor, ridge: float = RIDGE) -> Tensor:
     """The weight of the linear layer that best gives `targets` from `inputs`."""
     gram = inputs.T @ inputs / len(inputs)
-    gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-12)
+    gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-12)
     return torch.linalg.solve(gram, inputs.T @ targets / len(inputs)).T
 
 
@@ -46,7 +46,8 @@ def carried_width(attention: Attention) -> int:
     return len(_chosen_heads(attention)) * attention.head_width
 
 
-def _sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
+def sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
+    """The multiple of `weight` whose outputs have this size."""
     return weight * size / (inputs @ weight.T).std().clamp(min=1e-6)
 
 
@@ -75,7 +76,7 @@ def copy_what_followed(
         query[reader].mul_(0.2)[slowest], key[index].mul_(0.2)[slowest] = latest, previous
         value[index] = code[index * width : (index + 1) * width]
         carried = tokens @ value[index].T
-        output[reader] = _sized(regression(head, carried).T, carried, size)
+        output[reader] = sized(regression(head, carried).T, carried, size)
 
 
 @torch.no_grad()
