@@ -21,19 +21,21 @@ class Yardstick:
         self.trainer, self.held_out, device = trainer, held_out, start.vocabulary.device
         weights = weights_for_vocabulary(start, trainer.objective.vocabulary.to(device), head.to(device))
         self.start = trainer.replica.own_part({f"drafter.{name}": tensor for name, tensor in weights.items()})
+        self.lengths: dict[float, float] = {}  # by share
 
     def announce(self) -> None:
         """Before the first step."""
-        if length := self._measure():
+        self.lengths[0] = length = self._measure()
+        if length:
             log.info("Before any training, its acceptance length on held-out text is %.2f.", length)
 
     def keep_best(self) -> None:
-        replica, lengths = self.trainer.replica, {}
+        replica, lengths = self.trainer.replica, self.lengths
         trained = replica.own_part()
-        for share in SHARES:
+        for share in [share for share in SHARES if share not in lengths]:
             replica.blend(self.start, trained, share)
             lengths[share] = self._measure()
-        best = max(lengths, key=lengths.__getitem__)
+        best = max(SHARES, key=lengths.__getitem__)
         replica.blend(self.start, trained, best)
         if not lengths[best]:
             log.warning("No text is held out, so nothing shows that this beats its start. Raise --validation_share.")
