@@ -18,11 +18,15 @@ from speculator.drafters.layers.attention import Visibility, attend
 from speculator.drafters.layers.bigrams import GAIN, Codebook, usual_rank
 from speculator.drafters.layers.copying import (
     FITTED_TOKENS,
+    FORESIGHT_RIDGE,
+    best_mark,
+    best_told,
     can_copy,
     carried_width,
     copy_what_followed,
     fetch_anchor,
     fetch_latest,
+    pass_on,
     regression,
 )
 from speculator.drafters.layers.embeddings import LMHead, centred
@@ -37,6 +41,10 @@ WINDOW = 4096
 SLOTS_PER_TARGET = 3
 # Of a query and a key that agree. Their norms bound it.
 MATCH_SCORE = 20
+# The spread of a new drafter's logits, and what a head that copies writes, in the embedding's size.
+FIRST_LOGITS, COPY_SIZE = 0.8, 2.4
+# It takes this much text to learn what features tell of the token before, since most tokens are rare.
+TELLING_TOKENS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +80,8 @@ def dflash_layers(layers: int) -> tuple[int, ...]:
 class DFlash(Drafter):
     Shape: ClassVar[Any] = DFlashShape
     learning_rate, rate_exponent = 1.5e-3, 0.7
+    # Those that match tokens learn slowly, or their first steps would undo the copying.
+    rate_factors: ClassVar = {"norm": 10, "fc.": 0.3, "q_proj": 0.3, "k_proj": 0.3}
     trains_across_documents = True
     export_names: ClassVar = {
         "embedding": "embed_tokens.weight",
@@ -141,7 +151,7 @@ class DFlash(Drafter):
     def initialize(self, embedding: Tensor, head: Tensor) -> Self:
         self.embedding, self.head = embedding.detach(), head.detach()
         initialize_linears(self)
-        self.norm.weight.fill_(2 / head.float().var(dim=0, correction=0).sum().sqrt().clamp(min=1e-3))
+        self.norm.weight.fill_(FIRST_LOGITS / head.float().var(dim=0, correction=0).sum().sqrt().clamp(min=1e-3))
         # Where the base model ties its embedding and LM head, every token would otherwise start by predicting itself.
         self.norm.weight[::2].neg_()
         for layer in self.layers:
@@ -153,48 +163,59 @@ class DFlash(Drafter):
             nn.init.normal_(self.markov_w1.weight, std=0.02)
         return self
 
+    def sample_size(self, base_width: int) -> int:
+        usual = super().sample_size(base_width)
+        return min(4 * usual, max(usual, TELLING_TOKENS))
+
     @torch.no_grad()
     def prime(self, trace: Trace) -> None:
         aux_states = [trace.states[layer].flatten(0, 1) for layer in self.aux_layers]
         # Medians, since a text's first token dwarfs the others.
         sizes = torch.stack([states.float().square().mean(dim=-1).median() for states in aux_states]).sqrt()
         self.feature_scale = 1 / sizes.clamp(min=1e-6).repeat_interleave(self.shape.tap_width)
-        text = upload(trace.tokens.flatten(), self.embedding.device)
+        text, final = upload(trace.tokens.flatten(), self.embedding.device), trace.states[FINAL].flatten(0, 1)
         if self.shape.previous_token_rank and self.shape.rescaled:
-            final = trace.states[FINAL].flatten(0, 1)
             self.markov_w2.weight.copy_(self.markov_w1.fit(self.embedding, self.head, text, final))
         if can_copy(self.shape):
-            self._start_copying(text, aux_states)
+            self._start_copying(text, aux_states, final)
 
-    def _start_copying(self, text: Tensor, aux_states: list[Tensor]) -> None:
-        """The first layer fetches the anchor's code and the latest context. The second finds what follows that code."""
-        width, marks, carried = (
-            self.shape.width,
-            3 * self.shape.head_width // 4,
-            carried_width(self.layers[0].self_attn),
-        )
+    def _start_copying(self, text: Tensor, aux_states: list[Tensor], final: Tensor) -> None:
+        """The first layer fetches the anchor's mark and the latest context. The second finds what follows that mark."""
+        shape, first = self.shape, self.layers[0].self_attn
+        marks, carried = 3 * shape.head_width // 4, carried_width(first)
         known, anchors, mask = (
             self.layers[0].input_layernorm(self.embedding[tokens])
-            for tokens in (self.vocabulary[:FITTED_TOKENS], text, text.new_full((1,), self.shape.mask_token))
+            for tokens in (self.vocabulary[:FITTED_TOKENS], text, text.new_full((1,), shape.mask_token))
         )
-        code, chunks = whitening(known), zip(*(states.split(CHUNK_ROWS) for states in aux_states))
+        code, head, usual = whitening(known)[:carried], centred(self.head[:FITTED_TOKENS], 1).float(), anchors.mean(0)
+        following = centred(final, 1).roll(-1, dims=0)
+        mark, context = self._fit_context(aux_states, anchors, code, marks, following, head)
+
+        anchors, following = anchors[: len(context)], following[: len(context)]
+        columns, signs = torch.eye(shape.width, device=text.device), self.norm.weight.sign()
+        used, slots = fetch_anchor(first, anchors, mask, context, mark), torch.cat([anchors, mask.expand_as(anchors)])
+        fetch_latest(first, used, slots, context, self.rotary.frequencies[shape.head_width // 2 :])
+        pass_on(first, used, context, columns[carried + marks :], following * signs)
+        if shape.layers > 1:
+            tokens = F.pad((known - usual) @ code.T, (0, shape.width - carried))
+            latest, previous = columns[:marks], columns[carried : carried + marks]
+            copy_what_followed(self.layers[1].self_attn, tokens, head * signs, columns, latest, previous, COPY_SIZE)
+
+    def _fit_context(
+        self, aux_states: list[Tensor], tokens: Tensor, code: Tensor, marks: int, following: Tensor, head: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Make its first columns tell the `code` of its own token, the next the mark of the token before, and the
+        others most about the `following` logits. Returns what reads a token's mark, and the first of the context."""
+        chunks = zip(*(states.split(CHUNK_ROWS) for states in aux_states))
         scaled = (torch.cat(chunk, dim=-1) * self.feature_scale for chunk in chunks)
         features = torch.cat([F.rms_norm(rows, rows.shape[1:], eps=self.shape.eps) for rows in scaled])
-        # The context's first columns tell its own token, and the next ones the token before.
-        codes = anchors @ code[:carried].T
-        told = regression(features, torch.cat([codes, codes.roll(1, dims=0)[:, :marks]], dim=1))
-        self.fc.weight.mul_(3)[: len(told)] = told / (features @ told.T).std(dim=0).clamp(min=1e-6)[:, None]
-        first, context = self.layers[0].self_attn, self.hidden_norm(self.fc(features))
-        used, slots = fetch_anchor(first, anchors, mask, context, code), torch.cat([anchors, mask.expand_as(anchors)])
-        fetch_latest(first, used, slots, context, self.rotary.frequencies[self.shape.head_width // 2 :])
-        if self.shape.layers > 1:
-            tokens, columns = (
-                F.pad(known @ code[:carried].T, (0, width - carried)),
-                torch.eye(width, device=text.device),
-            )
-            head = centred(self.head[:FITTED_TOKENS], 1) * self.norm.weight.sign()
-            previous = columns[carried : carried + marks]
-            copy_what_followed(self.layers[1].self_attn, tokens, head, columns, columns[:marks], previous)
+        mark, before = best_mark(features, tokens, len(code))
+        fixed = torch.cat([regression(features, tokens @ code.T), before[:marks]])
+        logits = following.float() @ torch.linalg.qr(head, mode="r").R.T  # as far apart as the head's, in few columns
+        told = torch.cat([fixed, best_told(features, logits, self.shape.width - len(fixed), FORESIGHT_RIDGE)[1]])
+        features = features[:CHUNK_ROWS]
+        self.fc.weight[: len(told)] = told / (features @ told.T).std(dim=0).clamp(min=1e-6)[:, None]
+        return mark, self.hidden_norm(self.fc(features))
 
     def anchor_shares(self, depths: int) -> list[float]:
         if not self.shape.is_causal:

@@ -14,7 +14,14 @@ from fms_fsdp.base.trace import FINAL, Trace
 from speculator.drafters.draft_cache import DraftCache
 from speculator.drafters.interface import Anchors, Drafter, State
 from speculator.drafters.layers.attention import Visibility, attend
-from speculator.drafters.layers.copying import FITTED_TOKENS, can_copy, copy_what_followed, regression, sized
+from speculator.drafters.layers.copying import (
+    FITTED_TOKENS,
+    FORESIGHT_RIDGE,
+    can_copy,
+    copy_what_followed,
+    regression,
+    sized,
+)
 from speculator.drafters.layers.embeddings import TokenMatrix
 from speculator.drafters.layers.shapes import SLOW_ROPE_THETA, TappingShape, clamped_layers, late_layers
 from speculator.drafters.layers.transformer import Layer, RMSNorm, Rotary, initialize_linears
@@ -26,8 +33,6 @@ HEAD_WIDTH = 128
 FEW_HEADS = 8
 # For the last token and the one before: the share of a head that holds its mark, and the score of a match.
 MARK_SHARES, MATCH_SCORES = (1 / 2, 5 / 16), (16, 8)
-# A sample has few tokens for each feature, and those tell little of the next state.
-FORESIGHT_RIDGE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)

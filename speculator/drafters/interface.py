@@ -25,6 +25,7 @@ State = dict[str, Tensor]
 TUNED_WIDTH = 576
 # The learning rate of one trained layer, as a share of the size of its weights.
 TUNING_STEP = 0.007
+SAMPLES_PER_DIMENSION = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +140,10 @@ class Drafter(nn.Module, ABC):
         )
         # All layers move the output the same way, so their steps add up.
         return min(self.peak_rate(), TUNING_STEP * float(sizes.median()) / getattr(self.shape, "layers", 1))
+
+    def sample_size(self, base_width: int) -> int:
+        """The tokens that `prime` wants."""
+        return SAMPLES_PER_DIMENSION * base_width
 
     def prime(self, trace: Trace) -> None:
         """After `initialize`, fit the starting weights to a sample of the data."""

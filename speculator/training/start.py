@@ -29,7 +29,7 @@ from speculator.storage.locate import check_fit, find_checkpoint, find_speculato
 from speculator.storage.run_folder import RunFolder
 from speculator.training.plan.drafter_flags import as_begun, check_obeyed, inherited_shape, new_shape, unused_flags
 from speculator.training.traces.runner import Runner
-from speculator.training.traces.sources import SAMPLES_PER_DIMENSION, TraceSource, sample_of
+from speculator.training.traces.sources import TraceSource, sample_of
 
 log = logging.getLogger(__name__)
 CUTTING_TOKENS = 2048
@@ -78,7 +78,7 @@ class Start:
             return self._holding(shipped.state_dict())
         if self.existing is None:
             # Every rank reads these, since a sharded base model needs them all in each forward pass.
-            sample = sample_of(source, SAMPLES_PER_DIMENSION * base.config.hidden_size, config, world)
+            sample = sample_of(source, self.blank().sample_size(base.config.hidden_size), config, world)
             torch.manual_seed(config.seed)
             drafter = self._initialized(base, corpus) if world.leader else self.blank()
             if world.leader:

@@ -63,19 +63,21 @@ def test_a_preset_peaks_below_70_gb_and_near_its_plan(preset, ranks, tmp_path):
         assert peaks[data] <= 70e9 and planned[data] == pytest.approx(peaks[data], rel=0.15), data
 
 
+@pytest.mark.parametrize("family", ["eagle3", "dspark"])
 @pytest.mark.parametrize("preset", SHAPES)
-def test_starting_an_eagle3_takes_about_what_is_planned(preset, tmp_path):
+def test_starting_a_drafter_takes_about_what_is_planned(preset, family, tmp_path):
     LlamaConfig(**SHAPES[preset], dtype="bfloat16").save_pretrained(tmp_path)
-    peak, planned = on_gpu(measure_start, str(tmp_path))
+    peak, planned = on_gpu(measure_start, str(tmp_path), family)
     print(f"{preset}: {peak / 1e9:.1f} GB, and {planned / 1e9:.1f} planned")
     assert 0.9 * peak < planned < 1.5 * peak
 
 
-def measure_start(folder):
-    estimate = estimate_for(parse(PlanConfig, {"model_path": folder, "drafter": "eagle3", "device": "cuda"}))
+def measure_start(folder, family):
+    estimate = estimate_for(parse(PlanConfig, {"model_path": folder, "drafter": family, "device": "cuda"}))
     if not REAL:
         meta_memory.install()
-    shape, tokens = estimate.drafter.shape, torch.randint(1000, (1, 8 * estimate.model.hidden_size))
+    shape = estimate.drafter.shape
+    tokens = torch.randint(1000, (1, estimate.drafter.sample_size(shape.width)))
     with pick_device("cuda"):
         table = torch.ones(shape.vocab_size, shape.width, dtype=torch.bfloat16)
         before = torch.cuda.memory_allocated()

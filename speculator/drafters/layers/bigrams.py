@@ -11,6 +11,8 @@ from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
 USUAL_RANK = 256
 # Most rows get a gradient in few steps, so each of those must count for more than a matrix's.
 GAIN = 8.0
+# The slots say much of the same, so the table starts at this share of what it would say alone.
+SHARE = 0.3
 
 
 def usual_rank(width: int) -> int:
@@ -43,7 +45,7 @@ class Codebook(nn.Embedding):
         reading = code @ axes / self.gain
         for rows, own in zip(embedding.split(CHUNK_ROWS), self.weight.split(CHUNK_ROWS)):
             own[:, : axes.shape[1]] = normed(rows) @ reading
-        return F.pad(to_state @ axes, (0, self.embedding_dim - axes.shape[1]))
+        return F.pad(SHARE * to_state @ axes, (0, self.embedding_dim - axes.shape[1]))
 
     @torch.no_grad()
     def multiplied_out(self) -> Tensor:

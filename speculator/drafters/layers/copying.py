@@ -10,9 +10,12 @@ from torch import Tensor
 from fms_fsdp.arithmetic import ceil_div
 from speculator.drafters.layers.shapes import TransformerShape
 from speculator.drafters.layers.transformer import Attention
+from speculator.drafters.layers.whitening import CHUNK_ROWS, whitening
 
 FITTED_TOKENS = 8192  # of a draft vocabulary; tokenizers number their commoner pieces first
 RIDGE = 1e-2
+# A sample has few tokens for each feature, and those tell little of the next state.
+FORESIGHT_RIDGE = 0.3
 
 
 def can_copy(shape: TransformerShape) -> bool:
@@ -25,6 +28,25 @@ def regression(inputs: Tensor, targets: Tensor, ridge: float = RIDGE) -> Tensor:
     gram = inputs.T @ inputs / len(inputs)
     gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-12)
     return torch.linalg.solve(gram, inputs.T @ targets / len(inputs)).T
+
+
+def best_told(inputs: Tensor, targets: Tensor, rank: int, ridge: float = RIDGE) -> tuple[Tensor, Tensor]:
+    """Reduced-rank regression: the targets' axes along which `inputs` tell most, best first, and the weight of each."""
+    weight = regression(inputs, targets, ridge)
+    gram = sum(told.T @ told for told in (rows @ weight.T for rows in inputs.split(CHUNK_ROWS)))
+    axes = torch.linalg.eigh(gram).eigenvectors.flip(1).T[:rank]
+    return axes, axes @ weight
+
+
+def best_mark(features: Tensor, tokens: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """A position's features tell little of the token before, so a token's mark is what they tell best of it.
+
+    `tokens` [text, width] are embedded. Returns the weights that read the mark from them, and from the next `features`.
+    """
+    even = tokens - tokens.mean(dim=0)
+    even = even @ whitening(even)
+    axes, before = best_told(features[1:], even[:-1], size)
+    return axes @ regression(tokens, even, ridge=1e-4), before  # the regression stands in for a bias
 
 
 def _by_head(attention: Attention) -> tuple[Tensor, ...]:
@@ -53,7 +75,13 @@ def sized(weight: Tensor, inputs: Tensor, size: float) -> Tensor:
 
 @torch.no_grad()
 def copy_what_followed(
-    attention: Attention, tokens: Tensor, head: Tensor, code: Tensor, latest: Tensor, previous: Tensor
+    attention: Attention,
+    tokens: Tensor,
+    head: Tensor,
+    code: Tensor,
+    latest: Tensor,
+    previous: Tensor,
+    size: float = 0.8,
 ) -> None:
     """Make some heads look for positions that follow what the query ends in, and raise their token's logit.
 
@@ -62,13 +90,14 @@ def copy_what_followed(
     code      [width, input width]: the `whitening` of `tokens`
     latest    [marks, input width]: reads the marks of a query's last tokens. Those that matter most come first
     previous  [marks, input width]: reads the marks of as many tokens before a position's own
+    size      of what each head writes
     """
     width = attention.head_width
     query, key, value, output = _by_head(attention)
     # The columns that RoPE turns slowest still match far back in the text.
     slowest = torch.arange(width, device=code.device).view(2, -1).T.flip(0).flatten()[: len(latest)]
     chosen = _chosen_heads(attention)
-    size = 0.8 * max(2 / len(chosen), 1) ** 0.5  # a lone head writes as much as two
+    size *= max(2 / len(chosen), 1) ** 0.5  # a lone head writes as much as two
     for index, reader in chosen:
         # The other heads that read this key keep their scores, from the columns that are left.
         others = query[reader + 1 : reader + len(query) // len(key)]
@@ -95,7 +124,7 @@ def fetch_anchor(attention: Attention, anchors: Tensor, mask: Tensor, context: T
         for weight, row in (query[head], asks), (key[index], answers):
             weight.mul_(0.3)[width // 2 - 1] = width**0.5 * row
         value[index] = code[index * width : (index + 1) * width]
-        output[head] = torch.eye(len(code), device=code.device)[:, index * width : (index + 1) * width]
+        output[head] = 3 * torch.eye(code.shape[1], device=code.device)[:, index * width : (index + 1) * width]
     return len(chosen)
 
 
@@ -112,6 +141,16 @@ def fetch_latest(attention: Attention, first: int, slots: Tensor, context: Tenso
         output[head].normal_(std=0.3 * output.shape[1] ** -0.5)
     for norm in attention.q_norm, attention.k_norm:
         norm.weight.view(2, -1)[:, : len(turns)] *= 1.4  # type: ignore[operator]
+
+
+@torch.no_grad()
+def pass_on(attention: Attention, first: int, context: Tensor, code: Tensor, wanted: Tensor) -> None:
+    """Make the key heads from `first` on carry the first rows of `code`, and write what those tell of `wanted`."""
+    query, _, value, output = _by_head(attention)
+    for index, rows in zip(range(first, len(value)), code.split(attention.head_width)):
+        value[index, : len(rows)] = rows
+        carried = context @ value[index].T
+        output[index * len(query) // len(value)] = sized(regression(carried, wanted), carried, 0.7)
 
 
 def _telling(some: Tensor, others: Tensor | None = None, value: float = 0) -> Tensor:

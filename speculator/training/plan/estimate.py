@@ -41,7 +41,7 @@ from speculator.training.objective.losses import WHOLE_TEACHER
 from speculator.training.plan.activations import kept_for_backward
 from speculator.training.plan.drafter_flags import every_family_layers, new_shape
 from speculator.training.plan.recipes import with_defaults
-from speculator.training.traces.sources import SAMPLES_PER_DIMENSION, prompts_per_row, row_targets
+from speculator.training.traces.sources import prompts_per_row, row_targets
 
 CORPUS_TOKENS_PER_TARGET = 1.5
 # A chat of the corpus may come to this many times --answer_length, on average.
@@ -286,7 +286,7 @@ class Estimate:
     def _starting(self) -> float:
         """The new weights, a sample of states, and the float32 and float64 matrices that are fitted to it."""
         width = self.model.hidden_size
-        tokens = SAMPLES_PER_DIMENSION * width + TOKENS_PER_TARGET * row_targets(self.config.seq_length)
+        tokens = self.drafter.sample_size(width) + TOKENS_PER_TARGET * row_targets(self.config.seq_length)
         features = max(self.layers - 1, 1) * width
         fitting = 4 * tokens * features + max(4 * tokens * features, 12 * features**2) + 16 * width**2
         return 4 * self.trained + self._tables + self.footprint.states(tokens, self.layers) + fitting

@@ -29,8 +29,6 @@ STAGE2_TOP_K = 10
 # A row of a pass may hold this many targets, even if --seq_length is less.
 SMALLEST_PASS = 1024
 SAMPLED_PROMPTS = 32
-# Starting weights are fitted to so many tokens for each unit of the width.
-SAMPLES_PER_DIMENSION = 8
 
 
 @dataclass(frozen=True)
