@@ -66,8 +66,8 @@ def flops_per_weight(matrix: Tensor, most_rows: int | None) -> float:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, parameters: ParamsT, weight_decay: float, dtype: torch.dtype, rows: int | None) -> None:
-        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+    def __init__(self, parameters: ParamsT, dtype: torch.dtype, rows: int | None) -> None:
+        super().__init__(parameters, {"lr": 0.0, "weight_decay": 0.0})
         self.dtype = dtype  # of the iteration
         self.rows = rows  # the most in a block
 

@@ -53,7 +53,7 @@ class Replica:
         others = self._groups({name: p for name, p in self.module.named_parameters() if name not in for_muon})
         self.optimizers: list[torch.optim.Optimizer] = []
         if matrices:
-            self.optimizers.append(Muon(matrices, WEIGHT_DECAY, self.dtype, self.muon_rows))
+            self.optimizers.append(Muon(matrices, self.dtype, self.muon_rows))
         if others:
             self.optimizers.append(torch.optim.AdamW(others, betas=(0.9, 0.95), fused=True))
 

@@ -179,7 +179,7 @@ def test_muon_in_float32_takes_a_large_matrix_in_blocks_at_the_same_size(shape, 
     weight.grad = (
         torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.arange(1, shape[0] + 1)[:, None]
     )
-    muon = Muon([weight], weight_decay=0, dtype=torch.float32, rows=256)
+    muon = Muon([weight], dtype=torch.float32, rows=256)
     muon.param_groups[0]["lr"] = 1
     muon.step()
     expected = torch.cat([orthogonalised(block) for block in weight.grad.split(rows)])
