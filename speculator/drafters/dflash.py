@@ -80,7 +80,7 @@ def dflash_layers(layers: int) -> tuple[int, ...]:
 class DFlash(Drafter):
     Shape: ClassVar[Any] = DFlashShape
     learning_rate, rate_exponent = 1.5e-3, 0.7
-    # Those that match tokens learn slowly, or their first steps would undo the copying.
+    # What matches tokens is fitted already, and does better with small steps.
     rate_factors: ClassVar = {"norm": 10, "fc.": 0.3, "q_proj": 0.3, "k_proj": 0.3}
     trains_across_documents = True
     export_names: ClassVar = {

@@ -22,8 +22,8 @@ StepCosts = Callable[[int], float]  # of a step with so many drafts, in plain st
 # By kind and layers: the drafts accepted of seven, at some budgets. docs/drafters.md says where each point is from.
 ACCEPTED = {
     ("eagle3", 1): {3e5: 0.83, 5e6: 1.3, 1e10: 1.66},
-    ("block", 2): {3e5: 0.38, 1e8: 0.85, 1e10: 2.11},
-    ("block", 5): {3e5: 0.3, 1e8: 0.77, 1e10: 2.72},
+    ("block", 2): {3e5: 0.48, 1e8: 1.15, 1e10: 2.11},
+    ("block", 5): {3e5: 0.4, 1e8: 1.07, 1e10: 2.72},
 }
 # Those of block drafters have a wide gap, so such a one must be expected to win by this factor.
 DOUBT = 1.15
