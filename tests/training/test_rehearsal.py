@@ -17,7 +17,7 @@ from fms_fsdp.options import parse
 from speculator.cli import main
 from speculator.settings.train import TrainConfig
 from speculator.training.plan.estimate import Estimate
-from speculator.training.plan.forecast import H200, Forecast
+from speculator.training.plan.forecast import H200, Forecast, Rates
 from speculator.training.plan.memory_check import shortage
 from speculator.training.plan.recipes import with_defaults
 from speculator.training.plan.rehearsal import Rehearsal
@@ -110,3 +110,14 @@ def test_a_node_that_cannot_load_a_mixture_on_every_rank_is_refused(tmp_path):
 def test_the_scores_of_a_model_without_fused_attention_are_counted(tmp_path):
     footprint = estimate_of(GptOssConfig(num_hidden_layers=2), tmp_path).footprint
     assert footprint.reading(8192, 2048, 0) > 8192 * 2048 * 64 * 2 * 2 and not footprint.is_paged
+
+
+def test_sixteen_bits_shorten_only_the_matmuls_of_a_step_on_a_cpu(monkeypatch):
+    peaks = {torch.float32: 100.0, torch.bfloat16: 500.0}
+    monkeypatch.setattr("speculator.training.plan.forecast.peak_flops", lambda _, dtype: peaks[dtype])
+    cpu, gpu, work = torch.device("cpu"), torch.device("cuda"), 600
+
+    # Six seconds of matmuls and four of all else; then a fifth of the six.
+    assert work / Rates.of(cpu, torch.float32).flops == pytest.approx(6 + 4)
+    assert work / Rates.of(cpu, torch.bfloat16).flops == pytest.approx(6 / 5 + 4)
+    assert Rates.of(gpu, torch.bfloat16).flops == pytest.approx(0.44 * 500)

@@ -36,8 +36,10 @@ class Rates:
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> Self:
-        backend = backend_of(device)
-        flops = backend.matmul_share * peak_flops(device, dtype)
+        backend, peak = backend_of(device), peak_flops(device, dtype)
+        # A CPU's share is that of float32. Sixteen bits make its matmuls several times as fast, but nothing else.
+        plain = peak_flops(device, torch.float32) if backend.is_compute_bound and dtype != torch.float32 else peak
+        flops = 1 / (1 / peak + (1 / backend.matmul_share - 1) / plain)
         return cls(flops, flops / backend.flops_per_byte)
 
 
